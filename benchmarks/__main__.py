@@ -17,6 +17,7 @@ ALL = (
     "throughput",
     "backlog",
     "flows",
+    "handling",
 )
 
 if unknown := set(sys.argv[1:]) - set(ALL):

@@ -17,6 +17,7 @@ from benchmarks.split import answer_seconds, export, megabytes, sampling
 from benchmarks.wire import Receiver, send
 from sluicegate import Permit
 from sluicegate.relay import flows
+from sluicegate.relay.budgets import Budgets
 from sluicegate.relay.config import load_config
 from sluicegate.relay.part import Part
 from sluicegate.relay.queue import Submission
@@ -33,8 +34,9 @@ PACE = 20
 def fill(relay, count):
     """Every key has spent its hour's one permit, so nothing is due."""
     config = load_config(relay.path)
-    flows.sync(config, relay.queue)
-    with closing(flows.open_throttle(config, "big", relay.queue.flows())) as throttle:
+    with closing(Budgets()) as budgets:
+        flows.sync(config, relay.queue, budgets)
+        throttle = budgets.throttle(config, "big")
         for start in range(0, count, CHUNK):
             keys = [str(number % KEYS) for number in range(start, start + CHUNK)]
             parts = [Part(key.encode().ljust(200), "text/plain", key=key) for key in keys]

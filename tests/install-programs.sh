@@ -8,6 +8,7 @@ has redis-server || missing="$missing redis-server"
 has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 has chromium || has chromium-browser || missing="$missing chromium"
 has node || missing="$missing nodejs"
+has prometheus-alertmanager || has alertmanager || missing="$missing prometheus-alertmanager"
 has curl || missing="$missing curl"
 has git || missing="$missing git"
 [ -z "$missing" ] && exit 0

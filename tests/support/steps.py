@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sluicegate.relay.config import parse_config
 from sluicegate.relay.part import Part
-from sluicegate.relay.shaping import Shaper
+from sluicegate.relay.shaping import shaper_of
 from sluicegate.relay.templates import EscapeContext, Scope, Template
 
 SIGNS = [*"\"'\\<>&/?#%.=;:@+ \t\r\n$", "]]>", "-->", "&amp;", "..", "%2e", "\0", "\ud800", "é"]
@@ -30,7 +30,7 @@ def render(source, body=None, into=EscapeContext.TEXT, **more):
 
 def shaper(settings="", http='url = "http://127.0.0.1:9/"'):
     config = parse_config(f'[flows.f]\nlimit = "1/s"\n{settings}\n[flows.f.http]\n{http}\n')
-    return Shaper.of(config.flows["f"])
+    return shaper_of(config.flows["f"])
 
 
 def shape(settings, body, content_type="", headers=None, query=None):

@@ -8,29 +8,30 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, Self
 
 from .. import StoreUnavailable
 from ..relay import flows
 from ..relay.admin import reasons
+from ..relay.admin.reports import Waiting
 from ..relay.budgets import Budgets, overrides
 from ..relay.config import Config, Flow
-from ..relay.insulation.places import Places
 from ..relay.insulation.processes import Processes
 from ..relay.insulation.turns import Turns
 from ..relay.intake.accept import Intake, Request, check_idempotency_key
 from ..relay.intake.answers import entries
 from ..relay.intake.group_commit import GroupCommit
-from ..relay.live_flow import LiveFlow
-from ..relay.queue import FlowState, Receipt, State, Submission, open_queue
+from ..relay.live_flow import Inlet, link
+from ..relay.queue import WAITING, FlowState, Receipt, State, Submission, open_queue
 from ..relay.worker import Worker
 from .exits import FAILED, TRY_LATER, Failure
 from .inputs import STDIN, name_of, read_body
 from .output.terminal import counted, progress, say
 
-_UNFINISHED = ("queued", "sending")
+_UNFINISHED = (*WAITING, "sending")
+_AS_INTENDED = ("delivered", "superseded")
 _LOST = ("dead", "expired", "cancelled")
 _POLL_SECONDS = 0.1
 
@@ -49,7 +50,8 @@ class Sent(NamedTuple):
             return f"{name}: taken before under this idempotency key, as {what}. Nothing is added."
         states = Counter(message["state"] for message in self.messages)
         line = f"{name}: queued {what}"
-        line += "".join(f", {states[s]:,} {s}" for s in ("skipped", "halted") if states[s])
+        others = ("skipped", "halted", "duplicate", "superseded")
+        line += "".join(f", {states[s]:,} {s}" for s in others if states[s])
         last = max(filter(None, self.receipt.etas), default=0) - self.receipt.arrived_at
         return f"{line}, to leave within {reasons.duration(last)}." if last >= 1 else f"{line}."
 
@@ -63,13 +65,18 @@ class Sender:
         with ExitStack() as stack:
             queue = stack.enter_context(closing(open_queue(config.store.get_secret_value())))
             budgets = stack.enter_context(closing(Budgets()))
-            flows.install_if_new(config, queue, budgets, flow.name)
-            states = queue.flows()
-            budgets.overrides = overrides(states)
-            self._queue, self._before = queue, states[flow.name]
-            throttle = budgets.throttle(config, flow.budget)
-            turns = Turns(stack.enter_context(closing(Processes())))
-            self._live = LiveFlow(flow, throttle, Places().share(flow.name), turns)
+            names = config.reached(flow.name)
+            for name in names:
+                flows.install_if_new(config, queue, budgets, name)
+            self._queue, self._before = queue, queue.flows(names)
+            budgets.overrides = overrides(queue.flows())
+            turns, inlets = Turns(stack.enter_context(closing(Processes()))), {}
+            for each in (config.flows[name] for name in names):
+                throttle = None if each.to else budgets.throttle(config, each.budget)
+                inlets[each.name] = Inlet(each, config.flows, throttle, turns)
+            link(inlets)
+            self._delivering = [name for name in names if not config.flows[name].to]
+            self._inlet = inlets[flow.name]
             commits = GroupCommit(queue, stack.enter_context(closing(Worker())), queue)
             self._intake = Intake(queue, commits)
             self._run = stack.enter_context(asyncio.Runner()).run
@@ -98,8 +105,8 @@ class Sender:
             bare = not (own.ids or own.skipped) if own else self._alone
             key = self._key if bare else own_key
         if not (receipt := self._queue.receipt(self._name, key) if key else None):
-            request = Request(read_body(file, self._live.flow), content_type, headers, query, key)
-            receipt = self._run(self._intake.accept(self._live, request))
+            request = Request(read_body(file, self._inlet.flow), content_type, headers, query, key)
+            receipt = self._run(self._intake.accept(self._inlet, request))
         if key != own_key and not receipt.repeated:
             mark = Submission(self._name, [], idempotency_key=own_key)
             with self._queue.write([self._name]) as transaction:
@@ -110,22 +117,22 @@ class Sender:
 
     def stopped(self) -> str | None:
         """Why nothing is leaving, if somebody has to act first."""
-        waiting = reasons.stopped(self._state(), self._queue.now())
+        waiting = self._stopped()
         return waiting.text if waiting else None
 
     def wait(self, sent: Sequence[Sent], timeout: float | None) -> Failure | None:
         """Bring each message's state up to date until all have ended, and say what fell short."""
-        messages = {m["id"]: m for one in sent for m in one.messages if m["id"]}
+        listed = (m for one in sent for m in one.messages if m["state"] != "duplicate")
+        messages = {m["id"]: m for m in listed if m["id"]}
         self._follow(messages, math.inf if timeout is None else time.monotonic() + timeout)
         # A finished message can be erased before it is seen. It arrived if no message was lost.
-        since = {} if any(one.receipt.repeated for one in sent) else self._before.totals
-        totals = self._state().totals
-        if all(totals.get(state, 0) == since.get(state, 0) for state in _LOST):
+        since = {} if any(one.receipt.repeated for one in sent) else self._before
+        if _lost(self._queue.flows(self._before)) == _lost(since):
             for message in messages.values():
                 if message["state"] == "erased":
                     message["state"] = "delivered"
 
-        short = [message for message in messages.values() if message["state"] != "delivered"]
+        short = [m for m in messages.values() if m["state"] not in _AS_INTENDED]
         if not short:
             return None
         states = Counter(message["state"] for message in short)
@@ -146,7 +153,7 @@ class Sender:
                 started = time.monotonic()
                 try:
                     states = self._queue.states(pending)
-                    stopped = reasons.stopped(self._state(), self._queue.now())
+                    stopped = self._stopped()
                     if stopped:
                         states |= self._overdue(pending)
                 except StoreUnavailable as error:
@@ -172,9 +179,14 @@ class Sender:
             message = self._queue.message(id)
             if not (message and message.expires_at <= self._queue.now()):
                 break
-            if message.state == "queued":
+            if message.state in WAITING:
                 overdue[id] = "expired"
         return overdue
 
-    def _state(self) -> FlowState:
-        return self._queue.flows()[self._name]
+    def _stopped(self) -> Waiting | None:
+        states, now = self._queue.flows(self._delivering).values(), self._queue.now()
+        return next(filter(None, (reasons.stopped(state, now) for state in states)), None)
+
+
+def _lost(states: Mapping[str, FlowState]) -> int:
+    return sum(state.totals.get(end, 0) for state in states.values() for end in _LOST)

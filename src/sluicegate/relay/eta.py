@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from .. import LimitStatus, Status
 from ..limit import Limit
+from .config import Batch
 from .queue import Load
-
-if TYPE_CHECKING:
-    from .. import LimitStatus, Status
 
 
 def eta(status: Status, line: Load, budget: Load | None = None, lines: int = 1) -> float:
@@ -31,6 +29,16 @@ def eta(status: Status, line: Load, budget: Load | None = None, lines: int = 1) 
 def best_eta(status: Status, line: Load, budget: Load, lines: int) -> float:
     """The same, had nothing been spent and at the luckiest moment of each window."""
     return max(_unhindered(*contest) for contest in _contests(status, line, budget, lines))
+
+
+def batch_size(batch: Batch, status: Status, load: Load, length: float) -> int:
+    """How many messages of this average cost and length a batch can hold."""
+    fits = [
+        _fit(s.limit.capacity, s.limit, load)
+        for s in status.limits
+        if load.measures.get(s.limit.measure or "")
+    ]
+    return max(min(batch.size, int(batch.max_bytes // (length + 1)), *fits), 1)
 
 
 def _contests(

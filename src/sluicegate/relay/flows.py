@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
+from .. import Limit
 from .budgets import Budgets
 from .config import Config, ConfigError, Flow
 from .config.secrets import reveal
-from .queue import Conflict, FlowSpec, Queue
+from .queue import Conflict, Cut, FlowSpec, Queue
 
 
 def spec(flow: Flow) -> FlowSpec:
@@ -18,14 +19,30 @@ def spec(flow: Flow) -> FlowSpec:
         name=flow.name,
         budget=flow.budget,
         limits=tuple(map(str, flow.limit)),
-        terms=repr((flow.overall, flow.margin, sorted(flow.keys.items()))),
+        terms=repr((flow.overall, flow.margin, sorted(flow.keys.items()), flow.batch)),
         expire_after=flow.expire_after.total_seconds(),
         ordered=flow.ordered,
         max_queue=flow.max_queue,
         max_bytes=flow.max_bytes,
         in_order=flow.in_order,
+        batch_size=flow.batch.size if flow.batch else 1,
+        dedupe_within=flow.dedupe.within.total_seconds() if flow.dedupe else 0.0,
+        on_delivered=flow.on_delivered,
+        on_dead=flow.on_dead,
         destination=_destination(flow),
     )
+
+
+def cut(flow: Flow, override: Sequence[str] | None) -> Cut | None:
+    """How its batches are cut: none may be larger than a limit in force could admit."""
+    if not (batch := flow.batch):
+        return None
+    limits = [*map(Limit.parse, override)] if override else flow.limit
+    most: dict[str | None, Mapping[str, int]] = {}
+    for key, own in ((None, limits), *flow.keys.items()):
+        widest_first = sorted([*own, *flow.overall], key=lambda limit: -limit.capacity)
+        most[key] = {limit.measure: limit.capacity for limit in widest_first if limit.measure}
+    return Cut(batch.size, batch.max_bytes, batch.wait.total_seconds(), most)
 
 
 def sync(config: Config, queue: Queue, budgets: Budgets) -> None:
@@ -54,10 +71,14 @@ def install_if_new(config: Config, queue: Queue, budgets: Budgets, name: str) ->
 
 def _destination(flow: Flow) -> str:
     """Too short to give away a URL, which is a secret."""
-    where = [flow.http and reveal(flow.http.url), flow.email and [*map(str, flow.email.to)]]
+    where = [
+        flow.http and reveal(flow.http.url),
+        flow.email and [*map(str, flow.email.to)],
+        flow.to,
+    ]
     return hashlib.sha256(repr(where).encode()).hexdigest()[:6]
 
 
 def _restart_windows(config: Config, budgets: Budgets, installed: Iterable[str]) -> None:
-    for budget in {config.flows[name].budget for name in installed}:
+    for budget in {config.flows[name].budget for name in installed if not config.flows[name].to}:
         budgets.throttle(config, budget).restart_windows()

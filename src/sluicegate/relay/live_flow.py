@@ -1,21 +1,44 @@
-"""A flow of the flow file, made ready to run."""
+"""The flows of the flow file, made ready to run."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping, Sequence
 
 from .. import Throttle
 from ..clock import Clock
 from .config import Flow
 from .destinations import open_destination
 from .destinations.placed import Placed
+from .flows import cut
 from .insulation.places import Share
 from .insulation.turns import Turns
 from .queue import Vault
-from .shaping import Shaper
+from .shaping import shaper_of
 
 
-class LiveFlow:
+class Inlet:
+    """What takes a flow's requests in. One with `to` has `branches`, and no throttle."""
+
+    def __init__(
+        self, flow: Flow, flows: Mapping[str, Flow], throttle: Throttle | None, turns: Turns
+    ) -> None:
+        self.flow = flow
+        self.name = flow.name
+        self.throttle = throttle
+        self.shaper = shaper_of(flow, flows)
+        self.turns = turns
+        self.branches: Sequence[Inlet] = ()
+        self.installed = True
+        self.unlocked = asyncio.Event()  # clear while a large request has the flow's rows locked
+        self.unlocked.set()
+
+
+class LiveFlow(Inlet):
+    """A flow that also delivers."""
+
+    throttle: Throttle
+
     def __init__(
         self,
         flow: Flow,
@@ -25,13 +48,12 @@ class LiveFlow:
         clock: Clock | None = None,
         vault: Vault | None = None,
     ) -> None:
-        self.flow = flow
-        self.name = flow.name
-        self.throttle = throttle
-        self.shaper = Shaper.of(flow)
+        super().__init__(flow, {}, throttle, turns)
         self.share = share
-        self.turns = turns
         self.destination = Placed(open_destination(flow, turns, clock or Clock(), vault), share)
-        self.installed = True
-        self.unlocked = asyncio.Event()  # clear while a large request has the flow's rows locked
-        self.unlocked.set()
+        self.cut = cut(flow, None)
+
+
+def link(inlets: Mapping[str, Inlet]) -> None:
+    for inlet in inlets.values():
+        inlet.branches = [inlets[name] for name in inlet.flow.to]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .refusal import Refusal
 
 LONGEST_KEY = 512  # bytes
+HIGHEST_PRIORITY = 10**9
 UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -54,4 +55,4 @@ class Part:
         """The refusal, saying which part of a split it is about."""
         if self.index is None:
             return refusal
-        return Refusal(refusal.status, f"Part {self.index + 1} of {self.size}: {refusal}")
+        return refusal.about(f"Part {self.index + 1} of {self.size}")

@@ -13,5 +13,8 @@ class Refusal(Exception):
         self.retry_after = retry_after
         self.members = members  # further fields of the answer
 
+    def about(self, subject: str) -> "Refusal":
+        return Refusal(self.status, f"{subject}: {self}", self.retry_after)
+
     def __str__(self) -> str:
         return self.detail

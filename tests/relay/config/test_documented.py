@@ -22,6 +22,8 @@ SECTIONS = {
     "`[flows.NAME.http]`": (config.Http, HTTP),
     "`[flows.NAME.email]`": (config.Email, EMAIL),
     "`replies`": (config.ReplyRule, {"when": "$reply.status == 1", "then": "retry"}),
+    "`batch`": (config.Batch, {"size": 2}),
+    "`dedupe`": (config.Dedupe, {"by": "$body"}),
     "`oauth`": (config.OAuth, OAUTH),
     "`tls`": (config.Tls, {"cert": "a", "key": "b"}),
     "`[budgets.NAME]`": (config.Budget, {"limit": "1/s"}),

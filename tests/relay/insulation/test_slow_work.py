@@ -25,7 +25,7 @@ from sluicegate.relay.insulation.processes import Processes
 from sluicegate.relay.insulation.turns import Turns
 from sluicegate.relay.intake.lines import Lines
 from sluicegate.relay.refusal import Refusal
-from sluicegate.relay.shaping import Shaped, Shaper
+from sluicegate.relay.shaping import Shaped, shaper_of
 from tests.support.receiver import Reply
 from tests.support.relay import LINES, PATIENCE, LocalRelay, RelayProcess, flow, until, wait_until
 from tests.support.smtp import SmtpServer
@@ -296,6 +296,6 @@ def test_a_job_holds_no_credential():
         password = "s3cret6"
         subject = "$json.id"
     """).flows.values()
-    fields = Shaper.of(web).visible({"Authorization": "s3cret7"}, {"token": "s3cret8"})
-    job = pickle.dumps((Shaper.of(web), fields, MailMaker(mail, mail.email)))
+    fields = shaper_of(web).visible({"Authorization": "s3cret7"}, {"token": "s3cret8"})
+    job = pickle.dumps((shaper_of(web), fields, MailMaker(mail, mail.email)))
     assert b"$json.id" in job and b"s3cret" not in job

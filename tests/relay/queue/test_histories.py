@@ -3,22 +3,16 @@
 import random
 from collections import Counter
 from contextlib import suppress
+from itertools import count
 
 import pytest
 
-from sluicegate.relay.queue import ClaimEnd, Full, Load, NotInstalled, Submission
-from tests.support.queue import (
-    WEEK,
-    add,
-    claim_due,
-    counts,
-    heads,
-    part,
-    record,
-    spec,
-    start,
-    sweep,
-)
+from sluicegate.relay.destinations import Result
+from sluicegate.relay.dispatch import outcomes
+from sluicegate.relay.part import PLAIN, Handling
+from sluicegate.relay.queue import ClaimEnd, Cut, Full, Load, NotInstalled, Submission
+from sluicegate.replies import Advice
+from tests.support.queue import WEEK, add, counts, heads, part, record, spec, start, sweep
 
 
 def check(queue):
@@ -29,68 +23,141 @@ def check(queue):
         if each.state in ("queued", "sending"):
             load = lines.setdefault(each.key, Load())
             if each.state == "queued":
-                load.add(each.cost)
-                total.add(each.cost)
-    assert {line.key: line.load for line in queue.busiest("f", 99)} == lines
+                load.add(each.cost, 1, each.priority)
+                total.add(each.cost, 1, each.priority)
+    assert {key: queue.line("f", key).load for key in "abc" if queue.line("f", key)} == lines
     assert (flow.load, flow.lines) == (total, len(lines))
-    assert flow.bytes <= flow.spec.max_bytes + 100 * flow.totals.get("released", 0)
-    due = {line.key for line in queue.busiest("f", 99) if (line.due_at or 9e99) <= queue.now()}
-    assert {head.key for head in heads(queue, "f", 99).heads} == due
+    assert flow.callbacks == len(queue.callbacks("f"))
+    if not flow.spec.on_dead:
+        assert flow.bytes <= flow.spec.max_bytes + 100 * flow.totals.get("released", 0)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_tallies_stay_true_and_no_message_is_left_behind(queue, clock, seed):
-    chance, claims = random.Random(seed), []
+def check_that_each_due_line_has_a_head(queue):
+    offered = heads(queue, "f", 999).heads
+    lines = filter(None, (queue.line("f", key) for key in "abc"))
+    due = {line.key for line in lines if (line.due_at or 9e99) <= queue.now()}
+    assert {head.key for head in offered} == due
+    assert [head.priority for head in offered] == sorted(
+        (h.priority for h in offered), reverse=True
+    )
 
-    def settle():
-        ordered = chance.random() < 0.4
-        start(queue, spec(ordered=ordered, expire_after=40, max_bytes=9000), keep=seed * 20)
 
-    def submission():
-        costs = [1, 4, {"tokens": 9}]
-        texts = chance.choices(["a", "b", "c", None], k=chance.randrange(4))
-        return Submission("f", [part(text, cost=chance.choice(costs)) for text in texts])
+class History:
+    """A body is its key, its subject, and a number that rises."""
 
-    def report(claim):
-        then = chance.choice(["delivered", "dead", "retry", "retry", "front"])
-        return ClaimEnd(claim, then, "tried", delay=chance.choice([0, 1, 5]))
+    def __init__(self, queue, clock, seed, handled):
+        self.queue, self.clock, self.handled = queue, clock, handled
+        self.chance, self.numbers, self.keep = random.Random(seed), count(), seed % 4 * 20
+        self.requests, self.not_before, self.last_sent, self.told = [], {}, {}, Counter()
+        self.settle()
 
-    def write():
-        with queue.write(["f"], durable=False) as writer:
+    def settle(self):
+        chance = self.chance
+        more = {"dedupe_within": 9, "on_dead": "g", "on_delivered": "g"} if self.handled else {}
+        flow = spec(ordered=chance.random() < 0.4, expire_after=40, max_bytes=9000, **more)
+        start(self.queue, flow, keep=self.keep)
+        self.cut = chance.choice([None, Cut(3, 999, 0), Cut(2, 999, 2)]) if self.handled else None
+
+    def part(self):
+        chance, handling = self.chance, PLAIN
+        if chance.random() < 0.2:
+            return part(None)
+        if self.handled:
+            picks = ([0, 0, -3, 2, 900, 901], [0], [0, 0, 0, 6], ["", "x", "y"], ["", "", "", "z"])
+            handling = Handling(*map(chance.choice, picks))
+        text = f"{chance.choice('abc')}{handling.subject or '-'}{next(self.numbers)}"
+        self.not_before[text] = self.clock.now() + handling.delay
+        return part(text, cost=chance.choice([1, 4, {"tokens": 9}]), handling=handling)
+
+    def claim(self, writer, limit):
+        for claims in filter(None, writer.claim(writer.heads("f", limit, cut=self.cut).heads)):
+            assert len(claims) <= (self.cut.size if self.cut else 1)
+            for text in (claim.part.body.decode() for claim in claims):
+                assert self.clock.now() >= self.not_before[text]
+                if (subject := text[:2])[1] != "-":
+                    in_flight = (each.part.body[:2].decode() for r in self.requests for each in r)
+                    assert subject not in in_flight
+                    assert int(text[2:]) >= self.last_sent.get(subject, 0)
+                    self.last_sent[subject] = int(text[2:])
+            self.requests.append(claims)
+
+    def end(self, writer):
+        chance = self.chance
+        chance.shuffle(self.requests)
+        for claims in [self.requests.pop() for _ in self.requests[:3]]:
+            if self.handled:
+                verdict, status = chance.choice(
+                    [("delivered", 200), ("dead", 400), ("retry", 500), ("hold", 401)]
+                )
+                outcomes.record(writer, [outcomes.Ended(claims, Result(Advice(verdict), status))])
+            else:
+                outcome = chance.choice(["delivered", "dead", "retry", "retry", "front"])
+                delay = chance.choice([0, 1, 5])
+                record(writer, [ClaimEnd(each, outcome, "tried", delay=delay) for each in claims])
+
+    def write(self):
+        chance = self.chance
+        with self.queue.write(["f"], durable=False) as writer:
             for step in chance.choices(range(5), [3, 4, 4, 1, 1], k=3):
                 if step == 0:
                     for _ in range(2):
                         with suppress(Full, NotInstalled):
-                            add(writer, submission())
+                            parts = [self.part() for _ in range(chance.randrange(4))]
+                            add(writer, Submission("f", parts))
                 elif step == 1:
-                    claims.extend(claim_due(writer, 4))
+                    self.claim(writer, 4)
                 elif step == 2:
-                    chance.shuffle(claims)
-                    record(writer, [report(claims.pop()) for _ in claims[:3]])
+                    self.end(writer)
                 elif step == 3:
                     writer.defer("f", {chance.choice("abc"): 3})
                 else:
                     writer.wake("f")
 
+    def pass_callbacks_on(self):
+        if told := self.queue.callbacks("f"):
+            self.told.update(each.state for each in told)
+            with self.queue.write(["f"], durable=False) as writer:
+                writer.end_callbacks("f", [each.number for each in told])
+
+
+@pytest.mark.parametrize("handled", [False, True], ids=["plain", "handled"])
+@pytest.mark.parametrize("seed", range(4))
+def test_tallies_stay_true_and_no_message_is_left_behind(queue, clock, seed, handled):
+    history = History(queue, clock, seed, handled)
+    chance = history.chance
     steps = {
-        write: 20,
+        history.write: 20,
         lambda: clock.advance(chance.choice([1, 4])): 8,
         queue.sweep: 3,
-        settle: 2,
+        history.settle: 2,
         lambda: queue.replay("f"): 1,
+        lambda: queue.resume("f"): 0.5,
         lambda: queue.purge("f"): 0.5,
     }
-    settle()
     for step in chance.choices(list(steps), steps.values(), k=150):
         step()
         check(queue)
+        history.pass_callbacks_on()
+        if not history.cut and not queue.flows()["f"].trouble:
+            check_that_each_due_line_has_a_head(queue)
 
-    clock.advance(5)
-    while claims or heads(queue, "f", 1).heads:
+    for _ in range(200):
+        if not {"scheduled", "queued", "sending"} & set(counts(queue)):
+            break
+        clock.advance(1)
         with queue.write(["f"]) as writer:
-            record(writer, [ClaimEnd(each, "delivered") for each in claims])
-            claims = claim_due(writer, 9)
-    assert not {"queued", "sending"} & set(counts(queue))
+            delivered = Result(Advice("delivered"))
+            outcomes.record(writer, [outcomes.Ended(each, delivered) for each in history.requests])
+            history.requests = []
+            history.claim(writer, 9)
+        history.pass_callbacks_on()
+    assert not {"scheduled", "queued", "sending"} & set(counts(queue))
+    if handled:
+        totals = queue.flows()["f"].totals
+        assert history.told == Counter(
+            {s: totals.get(s, 0) for s in ("delivered", "dead", "expired")}
+        )
     clock.advance(WEEK)
     sweep(queue)
-    assert (counts(queue), queue.flows()["f"].bytes) == ({}, 0)
+    flow = queue.flows()["f"]
+    assert (counts(queue), flow.bytes, flow.stopped_keys) == ({}, 0, 0)

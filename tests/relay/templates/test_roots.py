@@ -2,7 +2,6 @@
 
 import pytest
 
-from sluicegate.relay.documents.json import parse_json
 from sluicegate.relay.part import Part
 from sluicegate.relay.refusal import Refusal
 from sluicegate.relay.templates import Condition, EscapeContext, Headers, Scope, Template
@@ -38,10 +37,10 @@ def test_each_scope_in_a_list_has_its_own_body():
     assert render("#foreach($p in $parts)$p.body;#end", parts) == '{"n": 1};<a><n>2</n></a>;'
 
 
-@pytest.mark.parametrize("source", ["$parts[0]", "$parts", "$tojson({'all': $parts})"])
-def test_a_scope_cannot_be_written_whole(source):
-    with pytest.raises(Refusal, match="Write its .json or its .body"):
-        render(source, {"parts": [scope({"n": 1})]})
+def test_a_whole_message_is_its_text_or_in_json_one_value():
+    parts = {"parts": [scope({"n": 1}), Scope(Part(b'a"]', "text/plain"))]}
+    assert render("$parts[1]", parts) == 'a"]'
+    assert render("$tojson({'all': $parts})", parts) == r'{"all":[{"n": 1},"a\"]"]}'
 
 
 def test_only_the_names_of_headers_hold_hyphens():
@@ -56,11 +55,10 @@ def test_a_lazy_root_is_made_once_and_only_if_it_is_read():
     assert (render("$form.a$form.a", roots), made) == ("bb", [1])
 
 
-def test_a_root_can_be_a_function():
-    roots = {"fromjson()": lambda run, text: parse_json(text)}
-    assert render("$fromjson('[1, 2]')[1]", roots) == "2"
-    with pytest.raises(ValueError, match="the only functions"):
-        Template("$fromjson('1')")
+def test_fromjson_reads_json_that_is_held_in_a_text():
+    assert render("$fromjson('[1, 2.50]')[1] $!fromjson('')$!fromjson($null).a", {}) == "2.50 "
+    with pytest.raises(Refusal, match=r"given to \$fromjson is not valid JSON"):
+        render("$fromjson('[1')", {})
 
 
 def test_editing_a_root_does_not_change_what_the_next_template_reads():

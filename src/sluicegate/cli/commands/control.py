@@ -75,10 +75,10 @@ def replay(flow: str, ids: tuple[str, ...], state: State | None, path: Path, as_
 @flow_name
 @click.option(
     "--state",
-    type=click.Choice(["queued", "dead", "expired"], False),
+    type=click.Choice(["queued", "scheduled", "dead", "expired"], False),
     default="queued",
     show_default=True,
-    help="Which messages to cancel.",
+    help="Which messages to cancel. Queued includes scheduled.",
 )
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @flow_file
@@ -87,7 +87,10 @@ def purge(flow: str, state: State, yes: bool, path: Path, as_json: bool) -> None
     """Cancel a flow's queued messages, so that they are never sent."""
     with operations_on(path) as operations:
         if not yes:
-            doomed = counted(operations.flow(flow).counts[state], f"{state} message")
+            counts = operations.flow(flow).counts
+            doomed = counted(counts[state], f"{state} message")
+            if state == "queued" and counts["scheduled"]:
+                doomed += f" and {counts['scheduled']:,} scheduled"
             if not sys.stdin.isatty():
                 raise Failure(f"This would cancel {doomed}. Add --yes to do it.", code=WRONG_USE)
             click.confirm(f"Cancel {doomed} in {flow}? It cannot be undone.", abort=True, err=True)

@@ -109,17 +109,19 @@ def preview(
 ) -> None:
     """Show what a file would become, and queue nothing."""
     from ...relay.intake.accept import NULL_BODY
-    from ..output.preview import parts_of, parts_view
+    from ..output.preview import preview_view
+    from ..preview import preview_of, shape
 
-    table = flow_of(read_config(path), flow)
+    config = read_config(path)
+    table = flow_of(config, flow)
     try:
-        body = read_body(file, table)
-        parts = parts_of(table, body, type_of(file, content_type, headers), headers, query)
+        body, kind = read_body(file, table), type_of(file, content_type, headers)
+        shown = preview_of(config, table, shape(config, table, body, kind, headers, query))
     except Refusal as refusal:
         raise refused(refusal, name_of(file)) from None
-    if all(part["state"] == "halted" for part in parts):
+    if all(part["state"] == "halted" for part in shown["parts"]):
         raise Failure(f"{name_of(file)}: {NULL_BODY}")
     if as_json:
-        print_json({"parts": parts[:limit]})
+        print_json({name: listed[:limit] for name, listed in shown.items()})
     else:
-        draw(parts_view(parts, 20 if limit is None else limit))
+        draw(preview_view(shown, 20 if limit is None else limit))

@@ -34,7 +34,9 @@ def status_view(report: StatusReport | FlowReport) -> RenderableType:
         (
             flow.name,
             _state(flow.state),
-            ", ".join(flow.limits) + "*" * flow.overridden,
+            f"to {', '.join(flow.to)}"
+            if flow.to
+            else ", ".join(flow.limits) + "*" * flow.overridden,
             flow.counts["queued"] + flow.counts["sending"],
             flow.counts["delivered"],
             flow.counts["dead"],
@@ -45,9 +47,20 @@ def status_view(report: StatusReport | FlowReport) -> RenderableType:
     ]
     headings = ("FLOW", "STATE", "LIMIT", "BACKLOG", "DELIVERED", "DEAD", "EXPIRED", "CLEARS")
     notes = [text(f"{flow.name}: {flow.waiting.text}") for flow in report.flows if flow.waiting]
+    notes += [text(f"{flow.name}: {note}") for flow in report.flows for note in _asides(flow)]
     if any(flow.overridden for flow in report.flows):
         notes.append(text("* Set by command, in place of the flow file's."))
     return Group(table(headings, rows), *([""] if notes else []), *notes)
+
+
+def _asides(flow: FlowReport) -> list[str]:
+    """What a flow has besides its backlog."""
+    notes = []
+    if scheduled := flow.counts["scheduled"]:
+        notes.append(f"{scheduled:,} scheduled, the next {_from_now(flow.next_scheduled)}.")
+    if flow.callback_error:
+        notes.append(f"{counted(flow.callbacks, 'callback')} not taken yet. {flow.callback_error}")
+    return notes
 
 
 def _flow_view(flow: FlowReport) -> RenderableType:
@@ -59,6 +72,12 @@ def _flow_view(flow: FlowReport) -> RenderableType:
         Overall=", ".join(flow.overall),
         Budget=flow.budget if flow.budget != flow.name else "",
         Messages=", ".join(counts) or "none",
+        To=", ".join(flow.to),
+        Batches=f"of up to {flow.batch_size:,}" if flow.batch_size else "",
+        Urgent=f"{flow.urgent:,}" if flow.urgent else "",
+        Duplicates=f"{flow.duplicates:,}" if flow.duplicates else "",
+        Held_keys=f"{flow.held_keys:,}" if flow.held_keys else "",
+        Also=" ".join(_asides(flow)),
         Stored=decimal(flow.bytes),
         Waiting=flow.waiting.text if flow.waiting else "",
         Oldest=_when(flow.oldest_at),
@@ -99,6 +118,7 @@ def message_view(message: MessageReport) -> RenderableType:
             Waiting=message.waiting.text if message.waiting else "",
             Leaves=_when(message.eta),
             Key=message.key,
+            Priority=str(message.priority or ""),
             Part="" if index is None else f"{index + 1:,} of {message.split_size:,}",
             Arrived=_when(message.arrived_at),
             Expires="" if message.finished_at else _when(message.expires_at),

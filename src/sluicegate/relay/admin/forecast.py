@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import cache
 
 from ... import Status
 from .. import flows
 from ..budgets import Budgets
 from ..config import Config
-from ..eta import eta
+from ..eta import batch_size, eta
 from ..queue import AttemptRecord, FlowState, Line, Load, Message, Queue
 from . import reasons
 from .reports import (
@@ -34,6 +35,9 @@ class Forecast:
             for name, flow in config.flows.items()
             if name not in self.stored
         }
+        self._by_budget = defaultdict[str, list[FlowState]](list)
+        for flow in (flow for flow in self.flows.values() if flow.state == "running"):
+            self._by_budget[flow.spec.budget].append(flow)
         self._config = config
         self._queue = queue
         self._budgets = budgets
@@ -49,6 +53,11 @@ class Forecast:
         keys = [self._key(flow, line) for line in lines.values()]
         etas = [key.eta for key in keys if key.eta]
         first = self._first(flow)
+        scheduled = (
+            self._queue.messages(name, "scheduled", limit=1).messages
+            if flow.counts["scheduled"]
+            else []
+        )
         return FlowReport(
             name=name,
             state=flow.state,
@@ -65,11 +74,20 @@ class Forecast:
             waiting=keys[0].waiting if keys else reasons.damaged(flow) or self._while_probing(flow),
             held_keys=flow.stopped_keys,
             keys=keys,
+            next_scheduled=moment(scheduled[0].not_before) if scheduled else None,
+            urgent=flow.load.above(0).count,
+            batch_size=table.batch.size if table and table.batch else None,
+            to=list(table.to) if table else [],
+            duplicates=flow.totals.get("duplicate", 0),
+            callbacks=flow.callbacks,
+            callback_error=flow.callback_error,
         )
 
     def message(self, message: Message) -> MessageReport:
         line = self._queue.line(message.flow, message.key) if message.state == "queued" else None
         waiting, leaves = self._prospects(message, line) if line else (None, None)
+        if message.not_before:
+            waiting, leaves = reasons.scheduled(message.not_before, self.now), message.not_before
         body = message.body
         return MessageReport(
             **dict(summary(message)),
@@ -95,10 +113,14 @@ class Forecast:
         return KeyReport(key=line.key, queued=line.load.count, eta=moment(clears), waiting=waiting)
 
     def _prospects(self, message: Message, line: Line) -> tuple[Waiting, float | None]:
+        if message.behind:
+            return reasons.behind(), None
         load = self._queue.ahead(message.id)
         ahead = load.count
         load.add(message.cost)
-        waiting, leaves = self._forecast(self.flows[message.flow], line._replace(load=load))
+        waiting, leaves = self._forecast(
+            self.flows[message.flow], line._replace(load=load), message.priority
+        )
         if leaves is not None and message.attempts and (message.retry_at or 0) > leaves:
             leaves = message.retry_at or leaves
             waiting = reasons.retrying(message.attempts[-1], leaves, self.now)
@@ -109,40 +131,61 @@ class Forecast:
             text += " At this rate it expires before it can leave."
         return waiting.model_copy(update={"text": text}), leaves
 
-    def _forecast(self, flow: FlowState, line: Line) -> tuple[Waiting, float | None]:
+    def _forecast(
+        self, flow: FlowState, line: Line, priority: int | None = None
+    ) -> tuple[Waiting, float | None]:
         """Why the last message of the line waits, and when it leaves."""
         if stopped := reasons.stopped(flow, self.now) or reasons.held(flow, line, self.now):
             return stopped, None
         table = self._config.flows.get(flow.spec.name)
-        throttle = table and self._budgets.throttle(self._config, table.budget)
+        throttle = table and not table.to and self._budgets.throttle(self._config, table.budget)
         status = throttle.status(line.key) if throttle else None
+        size = self._batch_size(flow, line, status)
         waiting = reasons.slowed(
-            flow, line, status, lambda: self._last_attempt(flow, line), self.now
+            flow,
+            line._replace(load=line.load.rebatched(size, 1)),
+            status,
+            lambda: self._last_attempt(flow, line),
+            self.now,
         )
         if waiting.reason in ("limit", "turn") and (fault := reasons.failing(flow, line, self.now)):
             return fault, None
         if status is None:
             return waiting, None
-        seconds = self._by_limits(flow, line, status)
+        seconds = self._by_limits(flow, line, status, size, priority)
         if waiting.reason == "turn":
-            if (paced := self._by_pace(flow, line.load.count)) is None:
+            if (paced := self._by_pace(flow, line.load.count, size)) is None:
                 return waiting, None
             seconds = max(seconds, paced)
         return waiting, max(self.now + seconds, line.due_at or 0)
 
-    def _by_limits(self, flow: FlowState, line: Line, status: Status) -> float:
+    def _batch_size(self, flow: FlowState, line: Line, status: Status | None) -> int:
+        table, first = self._config.flows.get(flow.spec.name), self._first(flow)
+        if not (table and table.batch and status and first):
+            return 1
+        return batch_size(table.batch, status, line.load, first.length)
+
+    def _by_limits(
+        self, flow: FlowState, line: Line, status: Status, size: int, priority: int | None
+    ) -> float:
         """The flows of one budget take turns, so each puts at most as many in the way."""
-        contenders, budget, lines = line.load.copy(), Load(), 0
-        for other in self.flows.values():
-            if other.spec.budget == flow.spec.budget and other.state == "running":
-                budget.merge(other.load)
-                lines += other.lines
-                for rival in self._lines(other) if other is not flow else ():
-                    if rival.key == line.key:
-                        contenders.merge(rival.load.some(min(line.load.count, rival.load.count)))
+        if priority is None:
+            priority = min(line.load.levels, default=0)
+            priority = priority if line.load.above(0).count == line.load.count else min(priority, 0)
+        own = line.load.rebatched(size, 1)
+        contenders, budget, lines = own.copy(), Load(), 0
+        for other in self._by_budget[flow.spec.budget]:
+            its_size = size if other is flow else other.spec.batch_size
+            budget.merge(other.load.down_to(priority).rebatched(its_size, 1))
+            lines += other.lines
+            for rival in self._lines(other) if other is not flow else ():
+                if rival.key == line.key:
+                    before = rival.load.above(priority).rebatched(its_size, 1)
+                    level = rival.load.down_to(priority).rebatched(its_size, 1)
+                    contenders.merge(level.some(min(before.count + own.count, level.count)))
         return eta(status, contenders, budget, lines)
 
-    def _by_pace(self, flow: FlowState, place: int) -> float | None:
+    def _by_pace(self, flow: FlowState, place: int, size: int) -> float | None:
         """Where the destination is slower than the limit, the last seconds show how slow."""
         first = self._first(flow)
         span = min(PACE_SECONDS, int(self.now - first.arrived_at)) if first else 0
@@ -150,7 +193,9 @@ class Forecast:
             return 0.0
         traffic = self._queue.traffic(flow.spec.name, span + 1)
         released = sum(each.released for each in traffic if each.second < int(self.now))
-        return min(place * flow.lines, flow.load.count) * span / released if released else None
+        return (
+            min(place * flow.lines, flow.load.count) / size * span / released if released else None
+        )
 
     def _last_attempt(self, flow: FlowState, line: Line) -> AttemptRecord | None:
         heads = self._queue.messages(flow.spec.name, "queued", limit=1, key=line.key).messages
@@ -175,6 +220,8 @@ def summary(message: Message) -> MessageSummary:
         finished_at=moment(message.finished_at),
         bytes=message.length,
         failures=message.failures,
+        priority=message.priority,
+        not_before=moment(message.not_before),
         reason=message.reason,
         last_attempt=_attempt(message.attempts[-1]) if message.attempts else None,
     )

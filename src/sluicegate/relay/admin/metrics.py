@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ...replies import Verdict
-from ..queue import FINAL, FlowState
+from ..queue import FINAL, WAITING, FlowState
 from .reports import FlowReport, Reason
 
 
@@ -37,10 +37,14 @@ class Metrics(Collector):
             state := gauge("flow_state", "1 for the state that the flow is in.", "state"),
             dispatched := gauge("dispatched", "1 if a live relay dispatches the flow."),
             stored := gauge("stored_bytes", "The size of all that the flow stores."),
-            full := gauge("queue_fill_ratio", "Queued messages as a share of max_queue."),
+            full := gauge("queue_fill_ratio", "Waiting messages as a share of max_queue."),
             oldest := gauge("oldest_queued_seconds", "The age of the oldest queued message."),
             expiry := gauge("next_expiry_seconds", "Until the first queued message expires."),
             clears := gauge("backlog_clear_seconds", "Until the backlog is expected to clear."),
+            urgent := gauge("urgent_messages", "Queued messages whose priority is above 0."),
+            held := gauge("held_keys", "Keys that are held, as their messages keep failing."),
+            callbacks := gauge("pending_callbacks", "Outcomes that another flow has yet to take."),
+            duplicates := counter("duplicates", "Parts that dedupe has dropped."),
             arrived := counter("arrived", "Messages taken in."),
             finished := counter("finished", "Messages that reached a final state.", "state"),
             attempts := counter("attempts", "Attempts at delivery.", "verdict"),
@@ -55,13 +59,19 @@ class Metrics(Collector):
                 state.add_metric([name, word], word == report.state)
             dispatched.add_metric([name], flow.dispatched)
             stored.add_metric([name], report.bytes)
-            full.add_metric([name], report.counts["queued"] / flow.spec.max_queue)
+            full.add_metric(
+                [name], sum(report.counts[each] for each in WAITING) / flow.spec.max_queue
+            )
             if report.oldest_at:
                 oldest.add_metric([name], max(0, self.now - report.oldest_at.timestamp()))
             if report.next_expiry:
                 expiry.add_metric([name], self._until(report.next_expiry))
             if report.eta:
                 clears.add_metric([name], self._until(report.eta))
+            urgent.add_metric([name], report.urgent)
+            held.add_metric([name], report.held_keys)
+            callbacks.add_metric([name], report.callbacks)
+            duplicates.add_metric([name], report.duplicates)
             arrived.add_metric([name], flow.totals.get("arrived", 0))
             for final in FINAL:
                 finished.add_metric([name, final], flow.totals.get(final, 0))

@@ -18,7 +18,7 @@ from ...clock import Clock
 from .. import flows
 from ..budgets import Budgets
 from ..config import Config, Flow
-from ..queue import REPLAYABLE, FlowState, State, open_queue
+from ..queue import REPLAYABLE, WAITING, FlowState, State, open_queue
 from ..refusal import Refusal
 from .activity import activity
 from .forecast import Forecast, summary
@@ -125,6 +125,7 @@ class Operations:
 
     def pause(self, flow: str) -> FlowReport:
         """Go on taking messages in, and release none."""
+        self._has_a_queue(flow)
         self._installed(flow)
         self._queue.pause(flow)
         return self.flow(flow)
@@ -151,6 +152,7 @@ class Operations:
     def limit(self, flow: str, limits: Sequence[str]) -> FlowReport:
         """Override the limits of the flow's budget, until the flow file's value changes."""
         table = self._table(flow)
+        self._has_a_queue(flow)
         if not limits:
             raise Refusal(422, 'Give at least one limit, such as "5/10s".')
         try:
@@ -189,6 +191,8 @@ class Operations:
             found = self._queue.message(id)
             if not found or found.flow != flow:
                 raise Refusal(404, f'The flow "{flow}" has no message "{id}".')
+            if found.outdated:
+                raise Refusal(409, f"{id} cannot be replayed, as a newer message supersedes it.")
             if found.state not in REPLAYABLE:
                 raise Refusal(
                     409, f"{id} is {found.state}. Only dead and expired messages can be replayed."
@@ -200,11 +204,12 @@ class Operations:
     def purge(
         self, flow: str, state: State = "queued", progress: Progress | None = None
     ) -> Changed:
-        """Cancel all that is queued (or dead, or expired), so that it is never sent."""
-        if state not in ("queued", *REPLAYABLE):
-            raise Refusal(422, "state: only queued, dead and expired messages can be purged.")
-        total = self._installed(flow).counts[state]
-        return Changed(flow=flow, count=self._queue.purge(flow, (state,), _tally(progress, total)))
+        """Cancel all that waits, or all in another state, so that it is never sent."""
+        if state not in (*WAITING, *REPLAYABLE):
+            raise Refusal(422, "state: only waiting, dead and expired messages can be purged.")
+        states, counts = WAITING if state == "queued" else (state,), self._installed(flow).counts
+        total = sum(counts[each] for each in states)
+        return Changed(flow=flow, count=self._queue.purge(flow, states, _tally(progress, total)))
 
     def backup(self, path: str | Path, progress: Progress | None = None) -> BackupReport:
         """Copy the store to a new file, while relays go on running."""
@@ -243,6 +248,10 @@ class Operations:
         if flow not in self._forecast(flow).stored:
             flows.install_if_new(self.config, self._queue, self._budgets, flow)
         return self._queue.flows()[flow]
+
+    def _has_a_queue(self, flow: str) -> None:
+        if (table := self.config.flows.get(flow)) and table.to:
+            raise Refusal(409, f'The flow "{flow}" queues nothing. Name {" or ".join(table.to)}.')
 
     def _table(self, flow: str) -> Flow:
         self._forecast(flow)

@@ -122,6 +122,10 @@ def slowed(
         which = f"overall limit {state.limit}" if state.overall else f"limit {state.limit}{for_key}"
         opens = max(now + state.retry_after, due_at if state.remaining else now)
         return _until("limit", f"The {which} is spent. The next slot opens in", opens, now)
+    if due_at > now and line.gathering:
+        return _until(
+            "batch", f"The next batch{for_key} is not full. It leaves at the latest in", due_at, now
+        )
     if due_at > now and (last := last_attempt()):
         return retrying(last, due_at, now)
     if due_at > now + 1:
@@ -135,6 +139,14 @@ def slowed(
             f"with {flow.counts['sending']:,} in flight."
         )
     return Waiting(reason="turn", text=text)
+
+
+def scheduled(at: float, now: float) -> Waiting:
+    return _until("not_before", "It is scheduled, and joins its line in", at, now)
+
+
+def behind() -> Waiting:
+    return Waiting(reason="turn", text="It leaves once the message that it supersedes has ended.")
 
 
 def retrying(last: AttemptRecord, at: float, now: float) -> Waiting:

@@ -11,7 +11,7 @@ from ..queue import State
 
 Reason = Literal[
     "uninstalled", "paused", "no_relay", "store", "destination", "template",
-    "slow_down", "retry", "limit", "turn",
+    "slow_down", "retry", "limit", "not_before", "batch", "turn",
 ]  # fmt: skip
 
 _FAR_FUTURE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
@@ -75,6 +75,13 @@ class FlowReport(Report):
     keys: list[KeyReport] = Field(
         description="The keys with the most queued, busiest first, and then some that are held."
     )
+    next_scheduled: datetime | None = Field(description="When a scheduled message is next due.")
+    urgent: int = Field(description="The queued messages whose priority is above 0.")
+    batch_size: int | None = Field(description="The most messages in one request, with `batch`.")
+    to: list[str] = Field(description="The flows that it passes its parts to, if it keeps none.")
+    duplicates: int = Field(description="How many parts `dedupe` has dropped, ever.")
+    callbacks: int = Field(description="Outcomes that `on_delivered` or `on_dead` has yet to take.")
+    callback_error: str | None = Field(description="Why the last of those was not taken.")
 
 
 class StatusReport(Report):
@@ -120,7 +127,9 @@ class MessageSummary(Report):
     finished_at: datetime | None
     bytes: int
     failures: int = Field(description="Failed attempts. A reply of 'slow down' is not one.")
-    reason: str | None = Field(description="Why it is dead, expired, halted or cancelled.")
+    priority: int
+    not_before: datetime | None = Field(description="While it is scheduled, when it is due.")
+    reason: str | None = Field(description="Why it ended, unless it was delivered.")
     last_attempt: AttemptReport | None
 
 
@@ -135,7 +144,7 @@ class MessageReport(MessageSummary):
     """A message: where it is, why it waits, and when it will leave."""
 
     eta: datetime | None = Field(description="When it is expected to leave, if that can be told.")
-    waiting: Waiting | None = Field(description="Null unless it is queued.")
+    waiting: Waiting | None = Field(description="Null unless it is queued or scheduled.")
     content_type: str
     split_index: int | None
     split_size: int | None

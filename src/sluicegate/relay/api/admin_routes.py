@@ -49,7 +49,7 @@ class Replay(Arguments):
 
 
 class Purge(Arguments):
-    state: Literal["queued", "dead", "expired"] = "queued"
+    state: Literal["queued", "scheduled", "dead", "expired"] = "queued"
 
 
 class Route(NamedTuple):

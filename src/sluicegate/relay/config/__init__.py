@@ -1,17 +1,20 @@
 """The flow file, as types."""
 
 from .compiled import reply_condition
+from .destinations import Email, Http, OAuth, ReplyRule
 from .errors import ConfigError
 from .load import load_config, parse_config
-from .model import Budget, Config, Email, Flow, Http, OAuth, ReplyRule, Split, Tls
+from .model import Batch, Budget, Config, Dedupe, Flow, Split, Tls
 from .secrets import Verbatim
 from .values import Address, is_loopback
 
 __all__ = [
     "Address",
+    "Batch",
     "Budget",
     "Config",
     "ConfigError",
+    "Dedupe",
     "Email",
     "Flow",
     "Http",

@@ -14,9 +14,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from .checks import faults_across
+from .destinations import Email, Http
 from .errors import ConfigError, Fault, nearest
-from .model import Config, Email, Flow, Http, Table
+from .model import Config, Flow
 from .secrets import Loading
+from .table import Table
 
 MAX_FILE = 4 * 1024 * 1024
 
@@ -35,6 +37,11 @@ _EXAMPLES = {
     "limit": '"5/10s"',
     "url": '"https://api.example.com/hook"',
     "server": '"smtp://mail.example.com:587"',
+    "split": '{ xpath = "//item" }',
+    "batch": '{ size = 100, wait = "30s" }',
+    "dedupe": '{ by = "$json.id", within = "1h" }',
+    "size": "100",
+    "by": '"$json.id"',
     "when": "'$reply.status == 302'",
     "then": '"delivered"',
     "from": '"relay@example.com"',
@@ -116,8 +123,8 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         example = _EXAMPLES.get(place[-1], '"…"')
         return f"{where}: is missing. Add {place[-1]} = {example}."
-    if error["type"] == "model_type" and place[-1] == "split":
-        return f'{where}: must be a table, such as {{ xpath = "//item" }}.'
+    if error["type"] == "model_type" and place[-1] in _EXAMPLES:
+        return f"{where}: must be a table, such as {_EXAMPLES[place[-1]]}."
     expected = _EXPECTED.get(error["type"])
     return f"{where}: {expected.format(**context) if expected else error['msg']}"
 

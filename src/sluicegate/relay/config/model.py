@@ -5,12 +5,9 @@ from __future__ import annotations
 import ssl
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     SecretStr,
     ValidationInfo,
@@ -19,14 +16,13 @@ from pydantic import (
 )
 
 from ...limit import Limit
-from ...replies import Verdict
 from ..signatures import standard_signer
 from . import urls
+from .destinations import Email, Http
 from .errors import Fault
 from .secrets import Loading, Secret, Verbatim, checked, reveal
+from .table import Table, written
 from .values import (
-    TOKEN,
-    CaFile,
     ContentType,
     Cost,
     Count,
@@ -35,125 +31,24 @@ from .values import (
     Limits,
     Listen,
     Lower,
-    Mailboxes,
     Name,
-    OneMailbox,
+    Names,
+    Priority,
     Seconds,
     Size,
     SomeLimits,
     SomeTime,
-    Upper,
     matching,
 )
 
 Bearer = Annotated[
     Secret, checked(matching(r"[!-~]+", "a token is printable ASCII with no spaces."))
 ]
-HeaderName = Annotated[str, AfterValidator(matching(TOKEN, "is not a valid header name."))]
-HeaderValue = Annotated[
-    Secret, checked(matching(r"[^\x00-\x08\x0a-\x1f\x7f]+", "a header is a single line of text."))
-]
-
-
-def written(default: object) -> Any:
-    """A default in the file's own spelling."""
-    return Field(default=default, validate_default=True)
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, hide_input_in_errors=True)
-
-    def _fill(self, **values: object) -> None:
-        vars(self).update(values)
-
-
-class OAuth(Table):
-    token_url: Annotated[Secret, checked(urls.check_token_url)]
-    client_id: Secret
-    client_secret: Secret
-    scope: str | None = None
-    refresh_token: Secret | None = None
-    client_auth: Annotated[Literal["basic", "body"], Lower] = "basic"
-    params: dict[str, str] = {}
-
-
-class ReplyRule(Table):
-    when: str
-    then: Annotated[Verdict, Lower]
-    wait: SomeTime | None = None
-
-    @model_validator(mode="after")
-    def _something_to_wait_for(self) -> Self:
-        if self.wait and self.then in ("delivered", "dead"):
-            raise Fault("wait", f"a message that is {self.then} waits for nothing. Remove it.")
-        return self
-
-
-class Http(Table):
-    url: Annotated[Secret, checked(urls.split_template)]
-    method: Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], Upper] = "POST"
-    headers: dict[HeaderName, HeaderValue] = {}
-    body: str | None = None
-    content_type: ContentType | None = None
-    timeout: SomeTime = written("30s")
-    secret: Annotated[Secret, checked(standard_signer)] | None = None
-    oauth: OAuth | None = None
-    ca_file: CaFile | None = None
-    replies: list[ReplyRule] = []
-
-    @model_validator(mode="before")
-    @classmethod
-    def _type_among_headers(cls, table: Any) -> Any:
-        """A Content-Type header is another way to write content_type, which decides escaping."""
-        match table:
-            case {"headers": dict(headers)} if "content_type" not in table:
-                if name := next((n for n in headers if n.lower() == "content-type"), None):
-                    others = {n: value for n, value in headers.items() if n != name}
-                    return table | {"headers": others, "content_type": headers[name]}
-        return table
-
-    @model_validator(mode="after")
-    def _one_source_per_header(self) -> Self:
-        taken = dict.fromkeys(
-            ("content-length", "transfer-encoding", "connection", "expect", "upgrade"),
-            "is set by the relay. Remove it.",
-        ) | {"content-type": "is set by content_type. Keep one of the two."}
-        url = reveal(self.url)
-        if url and "@" in urls.split_template(url)[0]:
-            if self.oauth:
-                raise Fault("oauth", "url already has a user and password. Keep one of the two.")
-            taken["authorization"] = "url already has a user and password. Keep one of the two."
-        if self.oauth:
-            taken["authorization"] = "is set by oauth. Keep one of the two."
-        for name in self.headers:
-            if fault := taken.get(name.lower()):
-                raise Fault(f"headers.{name}", fault)
-            taken[name.lower()] = "is given twice. Keep one."
-        return self
-
-
-class Email(Table):
-    server: Annotated[Secret, checked(urls.mail_server)]
-    from_: OneMailbox = Field(alias="from")
-    to: Mailboxes
-    subject: str | None = None
-    body: str | None = None
-    content_type: ContentType | None = None
-    timeout: SomeTime = written("60s")
-    username: Secret | None = None
-    password: Secret | None = None
-    oauth: OAuth | None = None
-    ca_file: CaFile | None = None
-
-    @model_validator(mode="after")
-    def _one_way_to_sign_in(self) -> Self:
-        if self.password and self.oauth:
-            raise Fault("password", "oauth signs in without one. Keep one of the two.")
-        if self.password and not self.username:
-            raise Fault("username", "is missing. Add the user whose password this is.")
-        if self.username and not (self.password or self.oauth):
-            raise Fault("password", "is missing. Add it, or oauth, or remove username.")
-        return self
+_OF_A_QUEUE = {
+    "limit", "overall", "margin", "keys", "key", "cost", "budget", "expire_after", "concurrency",
+    "ordered", "max_attempts", "max_queue", "priority", "not_before", "batch", "supersede",
+    "on_delivered", "on_dead",
+}  # fmt: skip
 
 
 class Split(Table):
@@ -172,6 +67,18 @@ class Split(Table):
         if self.namespaces and not self.xpath:
             raise Fault("namespaces", "is for xpath. Remove it.")
         return self
+
+
+class Batch(Table):
+    size: Annotated[int, Field(ge=1, le=10_000)]
+    wait: Duration = written("0s")
+    max_bytes: Size = written("1MiB")
+    halve: bool = True
+
+
+class Dedupe(Table):
+    by: str
+    within: SomeTime = written("1h")
 
 
 class LimitedTable(Table):
@@ -200,6 +107,8 @@ class Budget(LimitedTable):
 
 
 class Flow(LimitedTable):
+    """One with `to` passes its parts on to other flows, and has no limit, queue or destination."""
+
     key: str | None = None
     cost: Cost = 1
     budget: Name = ""
@@ -211,6 +120,13 @@ class Flow(LimitedTable):
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 32
     ordered: bool = False
     max_attempts: Count | None = None
+    priority: Priority = 0
+    not_before: str | None = None
+    batch: Batch | None = None
+    supersede: str | None = None
+    dedupe: Dedupe | None = None
+    on_delivered: Name | None = None
+    on_dead: Name | None = None
     secret: Secret | None = None
     verify: Annotated[Literal["standard", "github", "shopify"], Lower] = "standard"
     max_body: Size = written("64MiB")
@@ -219,6 +135,13 @@ class Flow(LimitedTable):
     max_bytes: Size = written("4GiB")
     http: Http | None = None
     email: Email | None = None
+    to: Names = ()
+    _internal: bool = False
+
+    @property
+    def internal(self) -> bool:
+        """Whether only other flows may give it messages, as it would be open to anyone."""
+        return self._internal
 
     @property
     def guarded(self) -> bool:
@@ -227,11 +150,22 @@ class Flow(LimitedTable):
     @property
     def in_order(self) -> bool:
         """Whether it asks for order, so that no message may be tried out of its turn."""
-        return self.ordered or self.concurrency == 1
+        return self.ordered or self.concurrency == 1 or self.supersede is not None
 
     @property
     def namespaces(self) -> dict[str, str]:
         return self.split.namespaces if self.split else {}
+
+    @property
+    def handling_sources(self) -> dict[str, str]:
+        """The text of each template that says how a part is to be queued, by its key."""
+        sources = {
+            "priority": str(self.priority or ""),
+            "not_before": self.not_before,
+            "supersede": self.supersede,
+            "dedupe.by": self.dedupe and self.dedupe.by,
+        }
+        return {key: source for key, source in sources.items() if source}
 
     def destination_sources(self) -> dict[str, str]:
         """The text of each template that the destination renders, by its key."""
@@ -245,10 +179,28 @@ class Flow(LimitedTable):
             sources = {"email.subject": self.email.subject, "email.body": self.email.body}
         return {key: source for key, source in sources.items() if source is not None}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_a_queue(cls, table: object) -> object:
+        if not (isinstance(table, dict) and "to" in table and not {"http", "email"} & table.keys()):
+            return table
+        if stated := sorted(table.keys() & _OF_A_QUEUE):
+            raise Fault(
+                stated[0], "a flow with to queues nothing. Set it on the flows that it names."
+            )
+        return table | {"limit": "1/s"}  # only so that none is asked for
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.http is None) == (self.email is None):
-            raise ValueError("a flow has exactly one destination: an http table or an email table.")
+        if [bool(self.http), bool(self.email), bool(self.to)].count(True) != 1:
+            raise ValueError(
+                "a flow has exactly one destination: an http table, an email table, "
+                'or other flows, as in to = ["chat", "mail"].'
+            )
+        if self.to:
+            self._fill(limit=())
+        if self.batch:
+            self._check_batch(self.batch)
         if self.keys and self.key is None:
             raise Fault("keys", 'no message has a key. Add one, such as key = "$json.tenant".')
         self._check_secret()
@@ -258,6 +210,18 @@ class Flow(LimitedTable):
         if self.email and "concurrency" not in self.model_fields_set:
             self._fill(concurrency=2)
         return self
+
+    def _check_batch(self, batch: Batch) -> None:
+        if not isinstance(self.cost, dict) and self.cost != 1:
+            raise Fault(
+                "cost",
+                "a batch costs one request. To charge for each message, name a measure here and in "
+                'limit: cost = { rows = 1 }, limit = ["10/s", "1000 rows/minute"].',
+            )
+        if batch.wait >= self.expire_after:
+            raise Fault("batch.wait", "a message would expire first. Keep it below expire_after.")
+        if self.http and self.http.method == "GET" and self.http.body is None:
+            raise Fault("batch", "a GET has no body to carry it. Use another method, or set body.")
 
     def _check_secret(self) -> None:
         if self.secret is None and "verify" in self.model_fields_set:
@@ -328,7 +292,14 @@ class Config(Table):
     @cached_property
     def tables(self) -> dict[str, LimitedTable]:
         """For each budget, a table that states its limits. All that do state the same."""
-        return {**self.budgets, **{flow.budget: flow for flow in self.flows.values()}}
+        return {
+            **self.budgets,
+            **{flow.budget: flow for flow in self.flows.values() if not flow.to},
+        }
+
+    def reached(self, flow: str) -> list[str]:
+        """The flow, and all that its `to` leads to."""
+        return [flow, *(name for to in self.flows[flow].to for name in self.reached(to))]
 
     @field_validator("store")
     @classmethod
@@ -342,6 +313,9 @@ class Config(Table):
             self._fill(admin_listen=None)
         for name, table in (*self.flows.items(), *self.budgets.items()):
             table._name = name
+        led_to = {to for f in self.flows.values() for to in (*f.to, f.on_delivered, f.on_dead)}
         for name, flow in self.flows.items():
             flow._fill(budget=flow.budget or name)
+            unguarded = not (flow.guarded or flow.public or self.listen.loopback)
+            flow._internal = unguarded and name in led_to
         return self

@@ -13,7 +13,7 @@ from yarl import URL
 from .secrets import Verbatim, reveal
 from .values import is_loopback
 
-READS_PART = re.compile(r"\$!?\{?(body|json|xpath|headers|query)\b")
+READS_PART = re.compile(r"\$!?\{?(body|json|xpath|headers|query|parts)\b")
 
 
 class MailServer(NamedTuple):

@@ -18,6 +18,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from ...limit import MAX_PERIOD, Limit, parse_duration
+from ..part import HIGHEST_PRIORITY
 from .secrets import Loading
 
 _BYTES = {"": 1, "b": 1} | {
@@ -113,6 +114,16 @@ def _cost(value: Any) -> int | str | dict[str, int | str]:
     return amount(value)
 
 
+def _priority(value: Any) -> int | str:
+    if (type(value) is int and abs(value) <= HIGHEST_PRIORITY) or (
+        isinstance(value, str) and value
+    ):
+        return value
+    raise ValueError(
+        f"must be a whole number of at most {HIGHEST_PRIORITY:,}, or a template that gives one."
+    )
+
+
 def _file(value: Any, info: ValidationInfo) -> Path:
     if not isinstance(value, str) or "-----BEGIN" in value:
         raise ValueError("must be the path of a file, in quotes.")
@@ -190,6 +201,12 @@ Name = Annotated[
         )
     ),
 ]
+Names = Annotated[
+    tuple[Name, ...],
+    BeforeValidator(lambda value: tuple(value) if isinstance(value, list) else (value,)),
+    AfterValidator(_some),
+]
+Priority = Annotated[int | str, PlainValidator(_priority)]
 ContentType = Annotated[
     str,
     AfterValidator(

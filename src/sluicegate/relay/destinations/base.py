@@ -14,6 +14,7 @@ Confirm = Callable[[], Awaitable[float | None]]
 T = TypeVar("T")
 
 LARGE = 64 * 1024
+WHOLE_REPLY = 2**20  # the most of a reply that a callback carries
 # A connection that closes sooner than this was not idle: the destination is failing.
 IDLE = 0.1
 

@@ -35,19 +35,19 @@ class Scrubber:
     def _compile(self) -> None:
         forms = self._lasting.union(*map(_forms, self._tokens))
         self._secrets = sorted(forms, key=len, reverse=True)
-        self._reach = MAX_REPLY + max(map(len, forms), default=0)
+        self._longest = max(map(len, forms), default=0)
 
-    def __call__(self, text: str) -> str:
+    def __call__(self, text: str, most: int = MAX_REPLY) -> str:
         # A secret that straddles the cut is found whole, and nothing past the cut is kept.
-        text, position = text[: self._reach], 0
+        text, position = text[: most + self._longest], 0
         kept: list[str] = []
         if found := [secret for secret in self._secrets if secret in text]:
             for match in re.finditer("|".join(map(re.escape, found)), text):
-                if match.start() < MAX_REPLY:
+                if match.start() < most:
                     kept += text[position : match.start()], HIDDEN
                     position = match.end()
-        text = "".join((*kept, text[position:MAX_REPLY])).replace("\0", "\ufffd")
-        return text.encode(errors="replace")[:MAX_REPLY].decode(errors="ignore")
+        text = "".join((*kept, text[position:most])).replace("\0", "\ufffd")
+        return text.encode(errors="replace")[:most].decode(errors="ignore")
 
 
 def _forms(secret: SecretStr | str) -> set[str]:

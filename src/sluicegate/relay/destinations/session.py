@@ -55,7 +55,9 @@ def basic(user: str, password: str) -> str:
     return base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
-async def read_start(response: aiohttp.ClientResponse, into: bytearray) -> None:
+async def read_start(
+    response: aiohttp.ClientResponse, into: bytearray, most: int = MAX_READ
+) -> None:
     """Read a short reply to its end, which keeps its connection, or the start of a long one."""
-    while len(into) < MAX_READ and not response.content.at_eof():
-        into += await response.content.read(MAX_READ - len(into))
+    while len(into) < most and not response.content.at_eof():
+        into += await response.content.read(most - len(into))

@@ -148,7 +148,8 @@ class Dispatcher:
     def _capacities(self) -> Iterator[Capacity]:
         for name, flow in self._flows.items():
             if flow.live and (free := flow.live.share.most_in_flight() - len(flow.deliveries)) > 0:
-                yield Capacity(name, free, MOST_BYTES_IN_FLIGHT - flow.bytes, not flow.deliveries)
+                spare = MOST_BYTES_IN_FLIGHT - flow.bytes
+                yield Capacity(name, free, spare, not flow.deliveries, flow.live.cut)
 
     async def _deliver(self, flow: _FlowInFlight, delivery: Delivery) -> None:
         live, key, ended = flow.live, delivery.head.key, Ended(delivery.claims)

@@ -27,6 +27,7 @@ class Rules(NamedTuple):
     ordered: bool = False
     in_order: bool = False
     halve: bool = True
+    batches: bool = False
 
 
 class Decision(NamedTuple):
@@ -35,7 +36,8 @@ class Decision(NamedTuple):
 
 
 def rules_of(flow: Flow) -> Rules:
-    return Rules(flow.max_attempts, flow.ordered, flow.in_order)
+    halve = bool(flow.batch and flow.batch.halve)
+    return Rules(flow.max_attempts, flow.ordered, flow.in_order, halve, bool(flow.batch))
 
 
 def decide(
@@ -62,8 +64,9 @@ def decide(
             )
         if halve:
             ends = _halved(ends)
-    if len(ends) > 1:
-        ends = [end._replace(member=(place, len(ends))) for place, end in enumerate(ends)]
+    if rules.batches or len(ends) > 1:
+        delay = ends[0].delay  # they are retried together
+        ends = [end._replace(member=(at, len(ends)), delay=delay) for at, end in enumerate(ends)]
     if result.whole:
         reply = Reply(result.status, *result.whole)
         ends = [end._replace(whole_reply=reply) for end in ends]

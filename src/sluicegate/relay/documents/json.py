@@ -40,6 +40,15 @@ def integer(text: str) -> int | Number:
     return Number(text) if text == "-0" or len(text) > 1000 else int(text)
 
 
+class Document:
+    """A whole message, which can stand as one value in a JSON text."""
+
+    __slots__ = ()
+
+    def as_json(self) -> str:
+        raise NotImplementedError
+
+
 class Repeated(Exception):
     pass
 
@@ -135,8 +144,8 @@ def dump_json(value: Any, spend: Callable[[int], None] | None = None, depth: int
         text = "true" if value else "false"
     elif isinstance(value, (int, float)):
         text = repr(value)
-    elif value:
-        raise Refusal(422, "A whole message cannot be written. Write its .json or its .body.")
+    elif isinstance(value, Document):
+        text = value.as_json()
     else:
         text = "null"
     if spend:

@@ -12,14 +12,14 @@ from ... import StoreUnavailable
 from ..documents.deadline import Overrun
 from ..insulation.processes import WorkerLost
 from ..insulation.turns import SMALL
-from ..live_flow import LiveFlow
-from ..queue import Queue, Receipt, Submission
+from ..live_flow import Inlet
+from ..queue import Queue, Receipt
 from ..refusal import Refusal
 from ..shaping import Shaped
 from .answers import ENTRY_BYTES, entries
-from .commit import Prepared, read_limits
 from .group_commit import GroupCommit
 from .lines import Lines
+from .prepared import Prepared, prepare, read_limits
 
 T = TypeVar("T")
 log = logging.getLogger("sluicegate.relay")
@@ -58,13 +58,13 @@ class Intake:
         self._commits = commits
         self._lines = defaultdict[str, Lines](Lines)
 
-    async def accept(self, live: LiveFlow, request: Request) -> Receipt:
+    async def accept(self, inlet: Inlet, request: Request) -> Receipt:
         """Returns once the messages are on the disk, or raises Refusal and has queued none."""
         check_idempotency_key(request.idempotency_key)
         if not (request.content_type.isascii() and request.content_type.isprintable()):
             raise Refusal(400, "Content-Type must be printable ASCII, such as application/json.")
-        lines = self._lines[live.name]
-        taking = _Taking(self._queue, self._commits, live, lines, request)
+        lines = self._lines[inlet.name]
+        taking = _Taking(self._queue, self._commits, inlet, lines, request)
         del request
         try:
             receipt = await taking.take()
@@ -74,11 +74,11 @@ class Intake:
             lines.store_faults += 1
             raise
         except WorkerLost as error:
-            log.error("%s The machine may be short of memory.", error, extra={"flow": live.name})
+            log.error("%s The machine may be short of memory.", error, extra={"flow": inlet.name})
             raise Refusal(503, f"{error} Try again.", 1) from None
         if not receipt.skipped and all(state == "halted" for state in receipt.states):
             size = ENTRY_BYTES * len(receipt.ids)
-            messages = await live.turns.now_or_in_thread(lambda: list(entries(receipt)), size)
+            messages = await inlet.turns.now_or_in_thread(lambda: list(entries(receipt)), size)
             raise Refusal(422, NULL_BODY, messages=messages)
         return receipt
 
@@ -91,11 +91,11 @@ class _Taking:
     """One request, on its way to the store."""
 
     def __init__(
-        self, queue: Queue, commits: GroupCommit, live: LiveFlow, lines: Lines, request: Request
+        self, queue: Queue, commits: GroupCommit, inlet: Inlet, lines: Lines, request: Request
     ) -> None:
         self._queue = queue
         self._commits = commits
-        self._live = live
+        self._inlet = inlet
         self._lines = lines
         self._faults = lines.store_faults
         self._request = request
@@ -119,7 +119,7 @@ class _Taking:
                 ready = await self._wait_for_store(await self._shape_aside())
         try:
             self._check_store()
-            return await self._commits.commit(self._live, ready)
+            return await self._commits.commit(ready)
         finally:
             self._lines.leave_store(self._weight(ready))
 
@@ -127,56 +127,46 @@ class _Taking:
         """A repeat gets that whatever its body. The commit finds it for a body that is good."""
         if not self._key:
             return None
-        return await self._in_thread(partial(self._queue.receipt, self._live.name, self._key))
+        return await self._in_thread(partial(self._queue.receipt, self._inlet.name, self._key))
 
     def _shape_now(self) -> Shaped:
-        shaper, request = self._live.shaper, self._request[:4]
+        shaper, request = self._inlet.shaper, self._request[:4]
         if shaper.trivial and self._size <= SMALL:
             return shaper.shape(*request)
         size = 0 if shaper.trivial else self._size
-        return self._live.turns.try_now(partial(shaper.shape, *request), size)
+        return self._inlet.turns.try_now(partial(shaper.shape, *request), size)
 
     async def _shape_aside(self) -> Shaped:
         body, content_type, headers, query, _ = self._request
         del self._request  # the body need not stay in memory while its parts are stored
-        shaper = self._live.shaper
+        shaper = self._inlet.shaper
         job = partial(shaper.outcomes, body, content_type, *shaper.visible(headers, query))
-        return Shaped.of(await self._live.turns.processes.run(job, self._size > _HUGE))
+        return Shaped.of(await self._inlet.turns.processes.run(job, self._size > _HUGE))
 
     async def _wait_for_store(self, shaped: Shaped) -> Prepared:
-        prepare = partial(_prepare, self._live, shaped, self._key)
-        prepared = await self._in_thread(prepare) if len(shaped.parts) > MANY_PARTS else prepare()
+        if shaped.part_count > MANY_PARTS:
+            prepared = await self._in_thread(partial(_prepare_many, self._inlet, shaped, self._key))
+        else:
+            prepared = prepare(self._inlet, shaped, self._key)
         await self._lines.enter_store(self._weight(prepared))
         return prepared
 
     def _weight(self, prepared: Prepared) -> int:
-        return len(prepared.submission.parts) + self._size // _BYTES_LIKE_A_PART
+        return prepared.part_count + self._size // _BYTES_LIKE_A_PART
 
     async def _in_thread(self, read_store: Callable[[], T]) -> T:
         def unless_it_failed() -> T:
             self._check_store()
             return read_store()
 
-        return await self._live.turns.in_thread(unless_it_failed)
+        return await self._inlet.turns.in_thread(unless_it_failed)
 
     def _check_store(self) -> None:
         if self._lines.store_faults > self._faults:
             raise _BehindAFault
 
 
-def _prepare(live: LiveFlow, shaped: Shaped, key: str | None) -> Prepared:
-    """Try the limits on each part."""
-    joining, checked = [part for part in shaped.parts if part.body is not None], None
-    for part in joining:
-        if checked != (part.key, part.cost):
-            checked = part.key, part.cost
-            try:
-                live.throttle.check_cost(part.cost, part.key)
-            except ValueError as error:
-                raise Refusal(422, f"cost: {error}") from None
-    # A request that only halts is an error, so its key stays free for the mended one.
-    key = key if key and (joining or shaped.skipped) else None
-    prepared = Prepared(Submission(live.name, shaped.parts, shaped.skipped, key), live.throttle)
-    if len(joining) > MANY_PARTS:
-        read_limits([prepared])  # here, and not on the thread that every flow writes through
+def _prepare_many(inlet: Inlet, shaped: Shaped, key: str | None) -> Prepared:
+    prepared = prepare(inlet, shaped, key)
+    read_limits([prepared])  # here, and not on the thread that every flow writes through
     return prepared

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from ..queue import Receipt
+from ..queue import WAITING, Receipt
 
 ENTRY_BYTES = 200  # about
 ENTRIES_IN_A_CHUNK = 500
@@ -18,17 +18,21 @@ ENTRIES_IN_A_CHUNK = 500
 def entries(receipt: Receipt) -> Iterator[dict[str, Any]]:
     """One for each part, in document order."""
     arrived_at, expires_at = _time(receipt.arrived_at), _time(receipt.expires_at)
-    stored = zip(receipt.ids, receipt.states, receipt.etas, strict=True)
-    skipped = set(receipt.skipped)
+    numbers, skipped = iter(range(len(receipt.ids))), set(receipt.skipped)
     for position in range(len(receipt.ids) + len(skipped)):
-        id, state, eta = (None, "skipped", None) if position in skipped else next(stored)
-        yield {
-            "id": id,
-            "state": state,
-            "arrived_at": arrived_at,
-            "expires_at": expires_at if state == "queued" else None,
-            "eta": None if eta is None else _time(eta),
-        }
+        entry: dict[str, Any] = {"id": None, "state": "skipped", "arrived_at": arrived_at}
+        entry["expires_at"] = entry["eta"] = None
+        if position not in skipped:
+            at = next(numbers)
+            entry["id"], entry["state"] = receipt.ids[at], receipt.states[at]
+            if entry["state"] in WAITING:
+                entry["expires_at"] = (
+                    _time(receipt.expiries[at]) if receipt.expiries else expires_at
+                )
+                entry["eta"] = None if (eta := receipt.etas[at]) is None else _time(eta)
+            if receipt.flows:
+                entry["flow"] = receipt.flows[at]
+        yield entry
 
 
 def answer(receipt: Receipt) -> bytes:

@@ -2,51 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from ... import Status, StoreUnavailable, Throttle
-from ..queue import Full, NotInstalled, Queue, Receipt, Submission, Transaction
+from ... import StoreUnavailable
+from ..queue import Enqueuer, Full, NotInstalled, Queue, Receipt, Transaction
 from ..refusal import Refusal
 from .expiry import estimate_or_refuse
+from .fan_out import fan_out
+from .prepared import Prepared, read_limits
 
-_KEYS_IN_A_LOOK = 200
 _RETRY_WHEN_FULL = 5.0
 
 Answer = Receipt | Exception
 
 
-@dataclass(slots=True)
-class Prepared:
-    """One request, ready for the queue."""
-
-    submission: Submission
-    throttle: Throttle
-    statuses: Mapping[str, Status] | None = None
-
-
-def read_limits(group: Sequence[Prepared]) -> None:
-    """Ask the throttles about each key, which cannot be done inside the queue's commit."""
-    unread = [prepared for prepared in group if prepared.statuses is None]
-    for throttle in {prepared.throttle for prepared in unread}:
-        mine = [prepared for prepared in unread if prepared.throttle is throttle]
-        keys = list({p.key for each in mine for p in each.submission.parts if p.body is not None})
-        statuses: dict[str, Status] = {}
-        alike: dict[Status, Status] = {}  # most of a large split's keys have spent nothing
-        for start in range(0, len(keys), _KEYS_IN_A_LOOK):
-            some = keys[start : start + _KEYS_IN_A_LOOK]
-            for key, status in zip(some, throttle.statuses(some), strict=True):
-                statuses[key] = alike.setdefault(status, status) if start else status
-        for prepared in mine:
-            prepared.statuses = statuses
+def flows_of(group: Sequence[Prepared]) -> set[str]:
+    return {each.submission.flow for prepared in group for each in prepared.tree()}
 
 
 def commit(queue: Queue, group: Sequence[Prepared]) -> Sequence[Answer]:
     """Commit these together. Each answer is a receipt, or the error for that one alone."""
     try:
         read_limits(group)
-        with queue.write({prepared.submission.flow for prepared in group}) as transaction:
-            return _enqueue(transaction, group)
+        with queue.write(flows_of(group)) as transaction:
+            return enqueue(transaction, group)
     except StoreUnavailable:
         raise
     except Exception as error:
@@ -55,20 +34,17 @@ def commit(queue: Queue, group: Sequence[Prepared]) -> Sequence[Answer]:
 
 def commit_large(queue: Queue, prepared: Prepared) -> Answer:
     read_limits([prepared])
-    return queue.rehearse([prepared.submission.flow], lambda write: _enqueue(write, [prepared])[0])
+    return queue.rehearse(flows_of([prepared]), lambda write: enqueue(write, [prepared])[0])
 
 
-def _enqueue(transaction: Transaction, group: Sequence[Prepared]) -> list[Answer]:
-    enqueuer = transaction.enqueuer([prepared.submission for prepared in group])
+def enqueue(transaction: Transaction, group: Sequence[Prepared]) -> list[Answer]:
+    enqueuer = transaction.enqueuer([each.submission for one in group for each in one.tree()])
     answers: list[Answer] = []
     for prepared in group:
-        submission = prepared.submission
         try:
-            if not (receipt := enqueuer.repeat(submission)):
-                draft = enqueuer.draft(submission)
-                etas = estimate_or_refuse(draft, prepared.statuses or {}, enqueuer.ahead(draft))
-                enqueuer.check(draft)
-                enqueuer.remember(submission, receipt := enqueuer.add(draft, etas))
+            if not (receipt := enqueuer.repeat(prepared.submission)):
+                receipt = (fan_out if prepared.branches else _take)(enqueuer, prepared)
+                enqueuer.remember(prepared.submission, receipt)
             answers.append(receipt)
         except NotInstalled as error:
             answers.append(Refusal(404, str(error)))
@@ -77,3 +53,10 @@ def _enqueue(transaction: Transaction, group: Sequence[Prepared]) -> list[Answer
         except Refusal as refusal:
             answers.append(refusal)
     return answers
+
+
+def _take(enqueuer: Enqueuer, prepared: Prepared) -> Receipt:
+    draft, batch = enqueuer.draft(prepared.submission), prepared.inlet.flow.batch
+    etas = estimate_or_refuse(draft, prepared.statuses or {}, enqueuer.ahead(draft), batch)
+    enqueuer.check(draft)
+    return enqueuer.add(draft, etas)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ... import StoreUnavailable
-from ..live_flow import LiveFlow
 from ..queue import Queue, Receipt
 from ..worker import Worker
-from .commit import Answer, Prepared, commit, commit_large
+from .commit import Answer, commit, commit_large, flows_of
+from .prepared import Prepared
 
 _MOST_PARTS_IN_A_GROUP = 2000
 
@@ -38,16 +38,16 @@ class GroupCommit:
         self._waiting: deque[tuple[Prepared, asyncio.Future[Answer]]] = deque()
         self._committing = False
 
-    async def commit(self, live: LiveFlow, prepared: Prepared) -> Receipt:
+    async def commit(self, prepared: Prepared) -> Receipt:
         if self._store.damage:  # a 202 would not outlast the restore that it calls for
             raise StoreUnavailable(self._store.damage)
         faults = self._bulk_faults
-        while not live.unlocked.is_set():
-            await live.unlocked.wait()
+        while locked := prepared.locked():
+            await locked.unlocked.wait()
             if self._bulk_faults > faults:  # or each would wait out a time-out of its own
                 raise StoreUnavailable
-        if len(prepared.submission.parts) > _MOST_PARTS_IN_A_GROUP:
-            answer = await self._commit_bulk(live, prepared)
+        if prepared.part_count > _MOST_PARTS_IN_A_GROUP:
+            answer = await self._commit_bulk(prepared)
         else:
             future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
             self._waiting.append((prepared, future))
@@ -58,8 +58,10 @@ class GroupCommit:
             raise answer
         return answer
 
-    async def _commit_bulk(self, live: LiveFlow, prepared: Prepared) -> Answer:
-        live.unlocked.clear()
+    async def _commit_bulk(self, prepared: Prepared) -> Answer:
+        inlets = [each.inlet for each in prepared.tree()]
+        for inlet in inlets:
+            inlet.unlocked.clear()
         try:
             await self._store.call(lambda: None)  # the flow's writes that are under way go first
             return await asyncio.to_thread(commit_large, self._bulk_queue, prepared)
@@ -67,8 +69,9 @@ class GroupCommit:
             self._bulk_faults += 1
             raise
         finally:
-            live.unlocked.set()
-            self._queued(live.name)
+            for inlet in inlets:
+                inlet.unlocked.set()
+                self._queued(inlet.name)
 
     def _begin(self) -> None:
         self._committing = True
@@ -78,7 +81,7 @@ class GroupCommit:
             parts = 0
             while self._waiting and parts < _MOST_PARTS_IN_A_GROUP:
                 group.append(self._waiting.popleft())
-                parts += len(group[-1][0].submission.parts)
+                parts += group[-1][0].part_count
             return commit(self._queue, [prepared for prepared, _ in group])
 
         self._store.call(gather_and_write).add_done_callback(partial(self._end, group))
@@ -98,7 +101,7 @@ class GroupCommit:
         self._committing = False
         if self._waiting:
             self._begin()
-        for flow in {prepared.submission.flow for prepared, _ in group}:
+        for flow in flows_of([prepared for prepared, _ in group]):
             self._queued(flow)
         for (_, future), answer in zip(group, answers, strict=True):
             if not future.done():

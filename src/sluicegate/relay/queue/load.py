@@ -55,6 +55,17 @@ class Load:
         measures = {name: total * count // whole for name, total in self.measures.items()}
         return Load(count, self.units * count // whole, measures)
 
+    def rebatched(self, size: int, new_size: int) -> Load:
+        """As many requests, were a batch to hold `new_size` messages in place of `size`."""
+        if size == new_size:
+            return self
+
+        def scaled(count: int) -> int:
+            return -(-count // size) * new_size
+
+        levels = {level: count * new_size // size for level, count in self.levels.items()}
+        return Load(scaled(self.count), scaled(self.units), self.measures, levels)
+
     def down_to(self, priority: int) -> Load:
         """Those that leave before a newcomer of this priority."""
         if not self.levels and priority <= 0:

@@ -87,7 +87,7 @@ def _sweep_seen(db: Db, flow: FlowRow, now: int) -> int:
 
 
 def _sweep_callbacks(db: Db, flow: FlowRow, now: int) -> int:
-    found, life = callbacks.oldest(db, flow, CHUNK + 1), callbacks.lifetime(flow)
+    found, life = callbacks.oldest(db, flow, CHUNK + 1), callbacks.LIFETIME
     if over := [number for number, created in found[:CHUNK] if created + life <= now]:
         about = {"flow": flow.name, "count": len(over), "cause": flow.tally.callback_error}
         log.error("Callbacks were dropped, as their flow never took them.", extra=about)

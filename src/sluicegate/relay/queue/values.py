@@ -62,6 +62,7 @@ class FlowSpec:
     max_bytes: int = 4 * 2**30
     terms: str = ""
     in_order: bool = False  # only the head of a line may probe
+    batch_size: int = 1
     dedupe_within: float = 0.0
     on_delivered: str | None = None
     on_dead: str | None = None
@@ -176,6 +177,7 @@ class Submission:
     parts: Sequence[Part]
     skipped: Sequence[int] = ()
     idempotency_key: str | None = None
+    passed_on: bool = False  # its parts go to other flows, and this one keeps none
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,12 @@ from ...clock import Clock
 from ..budgets import Budgets, overrides
 from ..config import Budget, Config
 from ..dispatch.dispatcher import Dispatcher
-from ..flows import sync
+from ..flows import cut, sync
 from ..insulation.places import Places
 from ..insulation.processes import Processes
 from ..insulation.turns import Turns
-from ..live_flow import LiveFlow
+from ..intake.callbacks import Callbacks
+from ..live_flow import Inlet, LiveFlow, link
 from ..queue import FlowState, Queue
 from ..worker import Worker
 
@@ -38,8 +39,10 @@ class Supervisor:
         self.places = Places()
         self._processes = Processes()
         self._turns = defaultdict[str, Turns](partial(Turns, self._processes))
-        self.flows: dict[str, LiveFlow] = {}
+        self.flows: dict[str, Inlet] = {}
         self.budgets: dict[str, tuple[Budget, Throttle]] = {}
+        self._delivering: dict[str, LiveFlow] = {}
+        self._callbacks = Callbacks(queue, self.store, self.flows, self.queued)
         self._leases = Worker()  # a write that is stuck must not cost the lease
         self._queue = queue
         self._clock = clock
@@ -77,15 +80,16 @@ class Supervisor:
         """Run this flow file from now on. After an error, the old one is still running."""
         async with self._changing:
             flows, budgets, states = await self.store.call(partial(self._install, config))
-            self._spawn(self._retire(list(self.flows.values())))
+            self._spawn(self._retire(list(self._delivering.values())))
             self.config = config
-            self.places.set_flows(config.flows)
+            self._delivering = {n: one for n, one in flows.items() if isinstance(one, LiveFlow)}
+            self.places.set_flows({name: live.flow for name, live in self._delivering.items()})
             self.flows.clear()
             self.flows.update(flows)
             self.budgets.clear()
             self.budgets.update(budgets)
             by_budget = defaultdict[str, list[LiveFlow]](list)
-            for live in flows.values():
+            for live in self._delivering.values():
                 by_budget[live.flow.budget].append(live)
             for name in by_budget.keys() - self._dispatchers.keys():
                 self._dispatchers[name] = Dispatcher(
@@ -101,11 +105,12 @@ class Supervisor:
         """Follow the store now, without waiting to notice that it has changed."""
         await self._lead()
         await self._read_states(None)
+        await self._callbacks.passed_on()
         for dispatcher in self._dispatchers.values():
             dispatcher.poke()
 
     def queued(self, flow: str) -> None:
-        if live := self.flows.get(flow):
+        if live := self._delivering.get(flow):
             self._dispatchers[live.flow.budget].poke()
 
     async def drain(self, seconds: float) -> None:
@@ -115,8 +120,9 @@ class Supervisor:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._callbacks.close()
         self._processes.close()
-        for live in self.flows.values():
+        for live in self._delivering.values():
             await live.destination.close()
         with suppress(StoreUnavailable):
             await self.store.call(self._budgets.close)
@@ -125,19 +131,19 @@ class Supervisor:
 
     def _install(
         self, config: Config
-    ) -> tuple[dict[str, LiveFlow], dict[str, tuple[Budget, Throttle]], Mapping[str, FlowState]]:
+    ) -> tuple[dict[str, Inlet], dict[str, tuple[Budget, Throttle]], Mapping[str, FlowState]]:
         throttle = partial(self._budgets.throttle, config)
-        flows = {
-            name: LiveFlow(
-                f,
-                throttle(f.budget),
-                self.places.share(name),
-                self._turns[name],
-                self._clock,
-                self._queue.vault,
-            )
-            for name, f in config.flows.items()
-        }
+        flows: dict[str, Inlet] = {}
+        for name, flow in config.flows.items():
+            turns = self._turns[name]
+            if flow.to:
+                flows[name] = Inlet(flow, config.flows, None, turns)
+            else:
+                share, vault = self.places.share(name), self._queue.vault
+                flows[name] = LiveFlow(
+                    flow, throttle(flow.budget), share, turns, self._clock, vault
+                )
+        link(flows)
         budgets = {name: (b, throttle(name, waiters=True)) for name, b in config.budgets.items()}
         sync(config, self._queue, self._budgets)
         return flows, budgets, self._queue.flows()
@@ -148,13 +154,19 @@ class Supervisor:
         self._moved.update(name for name, state in changed.items() if state.moved_from)
         self._budgets.overrides = overridden = overrides(self._states)
         for name, state in changed.items():
-            if live := self.flows.get(name):
-                live.installed, budget = state.installed, live.flow.budget
+            if inlet := self.flows.get(name):
+                inlet.installed = state.installed
+            if live := self._delivering.get(name):
+                budget = live.flow.budget
+                live.cut = cut(live.flow, overridden.get(budget))
                 terms = overridden.get(budget), live.flow, state.installed_at
                 if self._terms.setdefault(name, terms) != terms:
                     self._terms[name] = terms
                     self._dispatchers[budget].wake()
                 self._budgets.throttle(config, budget)
+            leader = self._dispatchers.get(state.spec.budget)
+            if state.callbacks and (not state.dispatched or (leader and leader.leading)):
+                self._callbacks.look_at(name)
         for budget in config.budgets:
             self._budgets.throttle(config, budget, waiters=True)
 
@@ -183,7 +195,7 @@ class Supervisor:
             self._follow(states)
 
     async def _lead(self) -> None:
-        wanted = {live.flow.budget for live in self.flows.values()}
+        wanted = {live.flow.budget for live in self._delivering.values()}
         faults = {name: one.fault for name, one in self._dispatchers.items() if one.fault}
         damage = self.store.damage or self._leases.damage
         led = await self._leases.call(partial(self._queue.lead, wanted, faults, damage))

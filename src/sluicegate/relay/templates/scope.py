@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from ..documents.json import parse_json
+from ..documents import media
+from ..documents.json import Document, parse_json, quote
 from ..documents.xml import Element, decode_document, parse_xml
 from ..part import Part
+from ..refusal import Refusal
 
 _CREDENTIAL = re.compile(
     r"authorization|cookie|signature|hmac|secret|passw(or)?d|credential"
@@ -31,11 +34,11 @@ class Headers(dict[str, str]):
     """Held by lower-case name, and looked up without regard to letter case."""
 
 
-class Scope:
+class Scope(Document):
     """A part, with its body read as text, JSON or XML on first use. For one thread at a time.
 
     Each of `roots` is a JSON value, Headers, a Scope, a list or map of these, or a function that
-    makes one when it is read. A root named as "fromjson()" is a function of the run and one value.
+    makes one when it is read.
     """
 
     __slots__ = ("_json", "_text", "_xml", "part", "roots")
@@ -50,7 +53,7 @@ class Scope:
         """What `$name` is before a template sets it; ABSENT if it has no value."""
         if name in self.roots:
             value = self.roots[name]
-            return value() if callable(value) and not name.endswith("()") else value
+            return value() if callable(value) else value
         if name in ("json", "body") and self.part.body:
             return self.json if name == "json" else self.text
         if name == "headers":
@@ -74,3 +77,15 @@ class Scope:
         if self._xml is None:
             self._xml = parse_xml(self.text)
         return self._xml
+
+    def as_json(self) -> str:
+        """The body as it stands if it is JSON, or else as a string."""
+        text = self.text.strip(" \t\r\n")
+        if media.media_type(self.part.content_type).endswith(("/json", "+json")):
+            _ = self.json  # one that is not whole would take in its neighbours
+            return text
+        if text.startswith(("{", "[")):
+            with suppress(Refusal):
+                _ = self.json
+                return text
+        return quote(self.text)

@@ -20,6 +20,7 @@ from .velocity.run import Run
 from .velocity.values import Unresolved
 
 _WITHHELD = "may be a credential, and those are left out of $headers and $query."
+_OF_A_PART = {"body", "json", "xpath()", "headers", "query"}
 _LOOKS = (
     (
         re.compile(r'\{\s*".*|\{.*\}|\[\s*([\[{"\d\ufffc,-].*|(true|false|null).*)?\]', re.S),
@@ -35,6 +36,8 @@ class _Compiled:
     def __init__(self, names: Names, execute: Callable[[Run], Any]) -> None:
         self._execute = execute
         self.reads = names.reads
+        self.reads_part = bool((names.used - names.assigned) & _OF_A_PART)
+        self.reads_parts = "parts" in names.used
         self._withheld = [n for fields in self.reads.values() for n in fields if is_credential(n)]
         self._changes_values = names.changes_values
 

@@ -19,6 +19,8 @@ const HEADLINES = {
   no_relay: "Not dispatched",
   destination: "Held",
   template: "Templates do not fit",
+  not_before: "Scheduled",
+  batch: "Filling a batch",
   store: "Store at fault",
   slow_down: "Told to slow down",
   retry: "Waiting to retry",

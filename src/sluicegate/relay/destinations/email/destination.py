@@ -30,10 +30,14 @@ class EmailDestination:
         self._scrub = Scrubber(flow.token, flow.secret)
         self._connections = Connections(email, self._scrub, clock, vault)
         self._clock = clock
+        self._calls_back = bool(flow.on_delivered or flow.on_dead)
 
     async def deliver(self, parcel: Parcel, confirm: Confirm) -> Result:
         result = await self._attempt(parcel, confirm)
-        return result._replace(reply=self._scrub(result.reply))
+        result = result._replace(reply=self._scrub(result.reply))
+        if self._calls_back and result.status:
+            return result._replace(whole=({}, result.reply.encode()))
+        return result
 
     async def close(self) -> None:
         await self._connections.close()

@@ -15,7 +15,7 @@ from ...config import Email, Flow
 from ...documents import media
 from ...part import Part
 from ...refusal import Refusal
-from ...rendering import Renderer
+from ...rendering import renderer_of
 from ...templates import Scope
 from ..base import split_headers
 
@@ -27,25 +27,27 @@ class MailMaker:
     def __init__(self, flow: Flow, email: Email) -> None:
         self._flow = flow.name
         self._domain = email.from_.domain
-        self._renderer = Renderer.of(flow)
+        self._renderer = renderer_of(flow)
         self._subject = self._renderer.constants.get("email.subject")
-        self._body = email.body is not None
-        self._content_type = email.content_type or ("text/plain" if self._body else "")
+        made = email.content_type or ("text/plain" if email.body is not None else "")
         # Only the flow file can ask for HTML: a sender's own markup is shown as text.
-        stated = self._content_type or flow.content_type or ""
+        stated = made or flow.content_type or ""
         self._subtype = "html" if stated.lower().startswith("text/html") else "plain"
         self._from = formataddr((email.from_.display_name, email.from_.addr_spec))
         self._to = ",\r\n ".join(formataddr((one.display_name, one.addr_spec)) for one in email.to)
 
-    def render(self, part: Part) -> tuple[str | None, bytes]:
-        """The subject and the body. Raises Refusal if a template cannot be rendered."""
+    def render(self, part: Part) -> tuple[str | None, bytes, str]:
+        """The subject, the body and its type. Raises Refusal if a template cannot be rendered."""
         lines, made = self._renderer.render(part)
-        return lines.get("email.subject", self._subject), made[0] if made else part.body or b""
+        body, content_type = made or (part.body or b"", part.content_type)
+        return lines.get("email.subject", self._subject), body, content_type
 
     def make(self, message_id: str, part: Part) -> bytes:
-        subject, body = self.render(part)
+        subject, body, content_type = self.render(part)
         if subject is None:
-            subject = f"{self._flow}: message {message_id}"
+            count = len(part.members)
+            what = f"{count:,} messages" if count > 1 else f"message {message_id}"
+            subject = f"{self._flow}: {what}"
         mail = EmailMessage(_POLICY)
         headers = {
             "From": self._from,
@@ -57,7 +59,6 @@ class MailMaker:
         }
         for name, value in (headers | split_headers(part)).items():
             mail.set_raw(name, value)
-        content_type = self._content_type if self._body else part.content_type
         self._set_body(mail, body, content_type, message_id)
         return mail.as_bytes()
 

@@ -17,11 +17,12 @@ from ...insulation.turns import Turns
 from ...part import Part
 from ...refusal import Refusal
 from ...signatures import standard_signer
-from ..base import LARGE, Confirm, Lapsed, Parcel, Result, Unsent, insulated, unfit
+from ...templates.scope import is_credential
+from ..base import LARGE, WHOLE_REPLY, Confirm, Lapsed, Parcel, Result, Unsent, insulated, unfit
 from ..oauth import Tokens
 from ..refresh_token import Vault
 from ..scrub import Scrubber, explain
-from ..session import open_session, read_start
+from ..session import MAX_READ, open_session, read_start
 from .exchange import Confirming, Exchange, Stopped
 from .reply_rules import ReplyRules
 from .request import RequestMaker
@@ -43,12 +44,13 @@ class HttpDestination:
             http.oauth, http.ca_file, self._timeout, self._scrub, clock, vault
         )
         self._rules = ReplyRules(http.replies) if http.replies else None
+        self._whole = WHOLE_REPLY if flow.on_delivered or flow.on_dead else 0
         self._session: aiohttp.ClientSession | None = None
 
     async def deliver(self, parcel: Parcel, confirm: Confirm) -> Result:
         part = parcel.part
         try:
-            if (renderer := self._requests.renderer).templates:
+            if (renderer := self._requests.renderer).has_work:
                 rendered = await insulated(self._turns, renderer.render, part)
                 request = self._requests.make(part, rendered)
             else:
@@ -91,7 +93,7 @@ class HttpDestination:
                     allow_redirects=False,
                     middlewares=(exchange.only_once,),
                 )
-                await read_start(response, text)
+                await read_start(response, text, MAX_READ + self._whole)
         except (Stopped, aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError) as error:
             if exchange.unconfirmed:
                 raise exchange.unconfirmed from None
@@ -103,7 +105,23 @@ class HttpDestination:
         finally:
             if response is not None:
                 response.release()
-        return await self._classify(response, bytes(text), body, parcel)
+        result = await self._classify(response, bytes(text[:MAX_READ]), body, parcel)
+        if self._whole and result.verdict != "slow_down":
+            keep = partial(self._for_callback, response, bytes(text))
+            return result._replace(whole=await self._turns.now_or_in_thread(keep, len(text)))
+        return result
+
+    def _for_callback(
+        self, response: aiohttp.ClientResponse, body: bytes
+    ) -> tuple[dict[str, str], bytes]:
+        headers = response.headers
+        kept = {
+            name.lower(): self._scrub(", ".join(headers.getall(name)))
+            for name in headers
+            if not is_credential(name)
+        }
+        text = media.readable(body, headers.get("Content-Type", ""))
+        return kept, self._scrub(text, WHOLE_REPLY).encode()
 
     async def _classify(
         self, response: aiohttp.ClientResponse, body: bytes, sent: bytes | None, parcel: Parcel

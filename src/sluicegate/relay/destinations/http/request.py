@@ -13,7 +13,7 @@ from yarl import URL
 from ...config import Flow, Http, Verbatim
 from ...config.urls import READS_PART, split_template
 from ...part import Part
-from ...rendering import Rendered, Renderer
+from ...rendering import Rendered, renderer_of
 from ..base import split_headers
 from ..session import base_headers, basic
 
@@ -42,7 +42,7 @@ class RequestMaker:
             pair = basic(login.user or "", login.password or "")
             self._headers["Authorization"] = f"Basic {pair}"
             self.secrets.append(pair)
-        self.renderer = Renderer.of(flow)
+        self.renderer = renderer_of(flow)
         constants, templated = self.renderer.constants, flow.destination_sources()
         for name, value in http.headers.items():
             if (key := f"{_HEADER}{name}") in constants or key not in templated:

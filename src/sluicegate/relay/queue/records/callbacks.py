@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from ..engines.base import Db, Row
 from ..values import Callback, ClaimEnd, Reply, State
-from .codec import PLACE_BITS, ROW_BYTES, encode, make_id, micros
+from .codec import PLACE_BITS, ROW_BYTES, SECOND, encode, make_id
 from .flows import FlowRow
 from .messages import MessageRow
 
+LIFETIME = 7 * 86_400 * SECOND  # for which one waits for a flow that will not take it
 _MOST_AT_ONCE = 500
 _MOST_BYTES_AT_ONCE = 16 * 2**20
 
@@ -24,11 +25,6 @@ class Outcome(NamedTuple):
     state: State
     reason: str | None
     end: ClaimEnd | None
-
-
-def lifetime(flow: FlowRow) -> int:
-    """How long one waits for a flow that will not take it."""
-    return micros(max(flow.settings.keep, flow.settings.expire_after))
 
 
 def write(db: Db, outcomes: Sequence[Outcome], now: int) -> None:
@@ -52,7 +48,7 @@ def write(db: Db, outcomes: Sequence[Outcome], now: int) -> None:
         tally.callbacks += 1
         tally.bytes += size
         flow.revision += 1
-        flow.sweep_by(now + lifetime(flow))
+        flow.sweep_by(now + LIFETIME)
     db.insert("queue_callbacks", "id, flow, target, created, due, bytes, about, body, reply", rows)
     db.insert("queue_replies", "id, head, body", list(replies.values()))
 

@@ -28,6 +28,7 @@ class Settings:
     max_bytes: int = 0
     terms: str = ""
     in_order: bool = False
+    batch_size: int = 1
     dedupe_within: float = 0.0
     on_delivered: str | None = None
     on_dead: str | None = None

@@ -57,17 +57,20 @@ class Draft:
         self.fingerprints: dict[int, str] = {}
         self.subjects: dict[int, str] = {}
         self.replacing: set[int] = set()
-        firsts: dict[str, str] = {}
+        self.repeats: dict[int, int] = {}  # of an earlier part, at this position
+        firsts: dict[str, int] = {}
         named: set[str] = set()
         for position, part in enumerate(parts):
             if (handling := part.handling) is PLAIN or part.body is None:
                 continue
             if handling.fingerprint:
                 until, first = seen.get(fingerprint := fingerprint_of(flow, part), (0, ""))
-                if original := first if until > now else firsts.get(fingerprint):
-                    self.fates[position], self.ids[position] = "duplicate", original
+                if until <= now and fingerprint in firsts:
+                    first = self.ids[self.repeats.setdefault(position, firsts[fingerprint])]
+                if until > now or fingerprint in firsts:
+                    self.fates[position], self.ids[position] = "duplicate", first
                     continue
-                self.fingerprints[position], firsts[fingerprint] = fingerprint, self.ids[position]
+                self.fingerprints[position], firsts[fingerprint] = fingerprint, position
             if (joins := max(micros(handling.not_before), now + micros(handling.delay))) > now:
                 self.fates[position], self.joins[position] = "scheduled", joins
             if handling.subject:

@@ -73,9 +73,10 @@ class Enqueuer:
         keys = {key: flow.lines[key].load.copy() for key in {p.key for p in draft.submission.parts}}
         budget = flow.load.copy()
         for peer in peers[1:]:
-            budget.merge(peer.load)
+            sizes = peer.settings.batch_size, flow.settings.batch_size
+            budget.merge(peer.load.rebatched(*sizes))
             for key, load in keys.items():
-                load.merge(peer.lines[key].load)
+                load.merge(peer.lines[key].load.rebatched(*sizes))
         all_stopped = flow.settings.paused or flow.stopped
         stopped = keys if all_stopped else {key for key in keys if flow.lines[key].stopped}
         return Ahead(keys, budget, sum(peer.tally.lines for peer in peers), stopped)
@@ -84,10 +85,11 @@ class Enqueuer:
         """Raises Full."""
         flow = self._flow(draft.submission)
         waiting = sum(flow.tally.counts[state] for state in (*WAITING, "sending"))
-        if draft.joining and waiting + draft.joining > (limit := flow.settings.max_queue):
+        joining = 0 if draft.submission.passed_on else draft.joining
+        if joining and waiting + joining > (limit := flow.settings.max_queue):
             raise Full(
-                f"The flow {flow.name!r} has {waiting:,} messages waiting, and {draft.joining:,} "
-                f"more would pass its max_queue of {limit:,}. {_advice(draft.joining, limit)}"
+                f"The flow {flow.name!r} has {waiting:,} messages waiting, and {joining:,} "
+                f"more would pass its max_queue of {limit:,}. {_advice(joining, limit)}"
             )
         size, limit = _size(draft), flow.settings.max_bytes
         if size > limit or not can_make_room(self._work, flow, limit - size):
@@ -138,6 +140,14 @@ class Enqueuer:
             draft.ids, draft.fates, list(etas), list(submission.skipped),
             now / SECOND, (now + life) / SECOND, expiries=ends,
         )  # fmt: skip
+
+    def pass_on(self, draft: Draft) -> None:
+        """In place of `add`, once the draft's `ids` are those that other flows gave its parts."""
+        flow = self._flow(draft.submission)
+        self._note_seen(flow, draft)
+        duplicates = draft.fates.count("duplicate")
+        flow.count("duplicate", duplicates)
+        flow.arrived += len(draft.fates) - duplicates
 
     def remember(self, submission: Submission, receipt: Receipt) -> None:
         """Keep the answer for a repeat of its idempotency key, if it has one."""
@@ -216,7 +226,7 @@ def _digest(submission: Submission) -> str:
 
 
 def _size(draft: Draft) -> int:
-    size = sum(draft.sizes) + ROW_BYTES * len(draft.fingerprints)
+    size = sum(draft.sizes) * (not draft.submission.passed_on) + ROW_BYTES * len(draft.fingerprints)
     if draft.submission.idempotency_key is not None:
         size += 3 * ROW_BYTES + _RECEIPT_BYTES_A_PART * len(draft.ids)
     return size

@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from ...documents.json import dump_json
+from ...documents.json import dump_json, parse_json
 from ...documents.xml import Element
 from ...documents.xpath import XPath, is_element
 from ...refusal import Refusal
@@ -223,9 +223,18 @@ def _to_json(run: Run, value: Any) -> JsonText:
     return value if type(value) is JsonText else JsonText(dump_json(value, run.spend))
 
 
+def _from_json(run: Run, value: Any) -> Any:
+    if is_null(value):
+        return ABSENT
+    text = as_text(run, value)
+    run.step(len(text) >> 6)
+    return parse_json(text, "The text given to $fromjson") if text.strip() else ABSENT
+
+
 FUNCTIONS: Methods = {
     "xpath()": _find_in_body,
     "tojson()": _to_json,
+    "fromjson()": _from_json,
     "raw()": lambda run, value: None if value is None else Raw(as_text(run, value)),
     "number()": lambda run, value: ABSENT if (number := as_number(value)) is None else number,
 }

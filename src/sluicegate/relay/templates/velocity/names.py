@@ -22,6 +22,7 @@ class Names:
         # The links after which a name may hold hyphens: $headers.X-Id, $reply.headers.X-Id.
         self.to_headers = {root: [Member(Constant("headers"))] for root in roots}
         self.to_headers["headers"] = []
+        self.used: set[str] = set()
         self.assigned: set[str] = set()
         self.reads: dict[str, set[str]] = {"headers": set(), "query": set()}
         self.macro_names = {name.lower() for name in _DEFINITION.findall(source)}
@@ -32,6 +33,7 @@ class Names:
 
     def read(self, reference: Reference, cursor: Cursor, at: int) -> None:
         root, name = reference.root, None
+        self.used.add(root)
         if root not in self.roots and root.lower() != "null":
             optional = reference.quiet or reference.alternate is not None
             self._variables.setdefault((optional, root), (cursor, at))

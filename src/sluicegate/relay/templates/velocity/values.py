@@ -11,6 +11,7 @@ from ...documents.json import Number, dump_json, integer
 from ...documents.media import MAX_DEPTH
 from ...documents.xpath import string_value
 from ...refusal import Refusal
+from ..scope import Scope
 from .run import Run
 
 _NUMBER = re.compile(r"\s*+\+?(-?)0*(\d++)((?:\.\d++)?(?:[eE][+-]?\d++)?)\s*+", re.A)
@@ -87,6 +88,8 @@ def as_text(run: Run, value: Any, depth: int = 0) -> str:
         run.spend(2 + sum(map(len, value)))
         members = [f"{name}={as_text(run, item, depth + 1)}" for name, item in value.items()]
         return "{" + ", ".join(members) + "}"
+    elif isinstance(value, Scope):
+        text = value.text
     else:
         text = repr(value) if type(value) is int else dump_json(value)
     if depth:

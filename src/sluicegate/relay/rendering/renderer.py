@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from .part import Part
-from .refusal import Refusal
-from .templates import EscapeContext, Scope, Template
-
-if TYPE_CHECKING:
-    from .config import Flow
+from ..part import Part
+from ..refusal import Refusal
+from ..templates import EscapeContext, Scope, Template
+from .portable import Portable
 
 _CONTEXTS = {"http.url": EscapeContext.URL, "email.subject": EscapeContext.SUBJECT}
-
-
-class Portable:
-    """Reaches a worker process as its `arguments`, and is compiled there once."""
-
-    arguments: tuple[object, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _compiled, (type(self), pickle.dumps(self.arguments))
-
-
-@lru_cache(maxsize=256)
-def _compiled(kind: type[Any], arguments: bytes) -> Any:
-    return kind(*pickle.loads(arguments))
 
 
 class Rendered(NamedTuple):
@@ -43,6 +26,8 @@ _type_made = lru_cache(maxsize=256)(Template.content_type)
 class Renderer(Portable):
     """`constants` are the lines that no part changes. They may be secrets, so they stay behind."""
 
+    roots: tuple[str, ...] = ()
+
     def __init__(
         self, sources: Mapping[str, str], namespaces: Mapping[str, str], content_type: str | None
     ) -> None:
@@ -51,7 +36,7 @@ class Renderer(Portable):
         self.lines: dict[str, Template] = {}
         self.constants: dict[str, str] = {}
         for key, source in sources.items():
-            template = Template(source, namespaces)
+            template = Template(source, namespaces, *self.roots)
             if key in ("http.body", "email.body"):
                 self._body = template
             elif template.constant is None:
@@ -59,30 +44,26 @@ class Renderer(Portable):
             else:
                 self.constants[key] = template.constant
         self.templates = [*self.lines.values(), *filter(None, [self._body])]
+        self.has_work = bool(self.templates)
         varying = {key: source for key, source in sources.items() if key not in self.constants}
         self.arguments = varying, namespaces, content_type
 
-    @classmethod
-    def of(cls, flow: Flow) -> Renderer:
-        stated = flow.http.content_type if flow.http else None
-        if flow.email:
-            stated = flow.email.content_type or "text/plain"
-        return cls(flow.destination_sources(), flow.namespaces, stated)
-
     def render(self, part: Part) -> Rendered:
         """Raises Refusal if a template cannot be rendered."""
-        return self.render_in(Scope(part)) if self.templates else _NOTHING
+        return self.render_in(Scope(part)) if self.has_work else _NOTHING
 
     def render_in(self, scope: Scope) -> Rendered:
-        part = scope.part
         try:
-            lines = {
-                key: template.render(scope, _CONTEXTS.get(key, EscapeContext.HEADER))
-                for key, template in self.lines.items()
-            }
-            if not self._body:
-                return Rendered(lines, None)
-            kind = self._content_type or _type_made(self._body, part.content_type)
-            return Rendered(lines, (self._body.render_body(scope, kind), kind))
+            return self._render(scope)
         except Refusal as refusal:
-            raise part.blamed(refusal) from None
+            raise scope.part.blamed(refusal) from None
+
+    def _render(self, scope: Scope) -> Rendered:
+        lines = {key: self._line(key, scope) for key in self.lines}
+        if not self._body:
+            return Rendered(lines, None)
+        kind = self._content_type or _type_made(self._body, scope.part.content_type)
+        return Rendered(lines, (self._body.render_body(scope, kind), kind))
+
+    def _line(self, key: str, scope: Scope) -> str:
+        return self.lines[key].render(scope, _CONTEXTS.get(key, EscapeContext.HEADER))

@@ -1,25 +1,23 @@
-"""Runs a flow's steps over one request: template, split, where, key and cost."""
+"""Runs a flow's steps over one request: template, split, where, key, cost and handling."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .documents import deadline, media
-from .part import UNSTORABLE, Part, valid_key
-from .refusal import Refusal
-from .rendering import Portable, Renderer
-from .splitting import Bounds, Piece, splitter
-from .templates.escaping.contexts import EscapeContext, context_for
-from .templates.scope import Scope, without_credentials
-from .templates.template import Condition, Template
-from .templates.velocity.names import EVERY
-
-if TYPE_CHECKING:  # a worker process has no use for the flow file's types
-    from .config import Flow
+from ..documents import deadline, media
+from ..handling import Handler
+from ..part import PLAIN, UNSTORABLE, Part, valid_key
+from ..refusal import Refusal
+from ..rendering import Portable, Renderer
+from ..splitting import Bounds, Piece, splitter
+from ..templates.escaping.contexts import EscapeContext, context_for
+from ..templates.scope import Scope, without_credentials
+from ..templates.template import Condition, Template
+from ..templates.velocity.names import EVERY
+from .shaped import Outcome, Shaped
 
 _COST_DIGITS = 12
 
@@ -36,43 +34,22 @@ class Steps(NamedTuple):
     cost: int | str | Mapping[str, int | str]
     max_parts: int
     max_body: int
-
-
-@dataclass(frozen=True, slots=True)
-class Shaped:
-    """`parts` in document order, halted ones included, and the positions that `where` dropped."""
-
-    parts: list[Part]
-    skipped: list[int]
-
-    @classmethod
-    def of(cls, outcomes: Iterable[Part | None]) -> Shaped:
-        shaped = cls([], [])
-        for position, part in enumerate(outcomes):
-            if part is None:
-                shaped.skipped.append(position)
-            else:
-                shaped.parts.append(part)
-        return shaped
+    handling_sources: Mapping[str, str]
 
 
 class Shaper(Portable):
     """One flow's steps. It also tries the destination's templates on each part."""
 
-    @classmethod
-    def of(cls, flow: Flow) -> Shaper:
-        steps = Steps(*(getattr(flow, name) for name in Steps._fields))
-        return cls(steps._replace(split=dict(flow.split or {})), Renderer.of(flow))
-
     def __init__(self, flow: Steps, renderer: Renderer) -> None:
         self.arguments = flow, renderer
+        self.max_body = flow.max_body
         namespaces = flow.namespaces
 
         def compiled(source: int | str) -> int | Template:
             return source if isinstance(source, int) else Template(source, namespaces)
 
-        self._bounds = Bounds(flow.max_parts, max(2 * flow.max_body, 1 << 20))
-        self._split = splitter(**flow.split, bounds=self._bounds) if flow.split else None
+        self.bounds = Bounds(flow.max_parts, max(2 * flow.max_body, 1 << 20))
+        self._split = splitter(**flow.split, bounds=self.bounds) if flow.split else None
         self._template = None if flow.template is None else Template(flow.template, namespaces)
         self._where = None if flow.where is None else Condition(flow.where, namespaces)
         self._key = None if flow.key is None else Template(flow.key, namespaces)
@@ -81,6 +58,7 @@ class Shaper(Portable):
             if isinstance(flow.cost, int | str)
             else {measure: compiled(source) for measure, source in flow.cost.items()}
         )
+        self._handler = Handler(flow.handling_sources, namespaces)
         self._content_type = flow.content_type
         self._renderer = renderer
         templates = renderer.templates
@@ -88,12 +66,12 @@ class Shaper(Portable):
         self._kept_query = {name for t in templates for name in t.reads["query"]}
 
         costs = self._cost.values() if isinstance(self._cost, dict) else [self._cost]
-        steps = [self._template, self._where, self._key, *costs]
+        steps = [self._template, self._where, self._key, *costs, *self._handler.templates.values()]
         running = [step for step in steps if isinstance(step, Template | Condition)]
         self._untouched = not (self._split or running or self._content_type) and self._cost == 1
         running += templates
         self.reads_fields = any(names for step in running for names in step.reads.values())
-        self.trivial = not self._split and all(
+        self.trivial = not (self._split or renderer.roots) and all(
             isinstance(step, Template) and step.constant is not None for step in running
         )
 
@@ -116,6 +94,15 @@ class Shaper(Portable):
         return without_credentials(lowered), without_credentials(query)
 
     def outcomes(
+        self,
+        body: bytes | None,
+        content_type: str,
+        headers: Mapping[str, str],
+        query: Mapping[str, str],
+    ) -> Iterator[Outcome]:
+        return self.parts(body, content_type, headers, query)
+
+    def parts(
         self,
         body: bytes | None,
         content_type: str,
@@ -158,8 +145,8 @@ class Shaper(Portable):
                 raise scope.part.blamed(refusal) from None
             if part:
                 total += len(piece) + copied + len(part.key) + len(kind)
-                self._bounds.check(0, total)
-                if self._renderer.templates:
+                self.bounds.check(0, total)
+                if self._renderer.has_work:
                     scope.part = part  # its body is the same, and need not be parsed again
                     self._renderer.render_in(scope)
             yield part
@@ -171,7 +158,10 @@ class Shaper(Portable):
         if self._where and not self._where.holds(scope):
             return None
         seen, key, cost = scope.part, self._key_of(scope), self._cost_of(scope)
-        return Part(seen.body, seen.content_type, headers, query, seen.index, seen.size, key, cost)
+        handling = self._handler(scope) if self._handler.templates else PLAIN
+        return Part(
+            seen.body, seen.content_type, headers, query, seen.index, seen.size, key, cost, handling
+        )
 
     def _apply_template(self, request: Part) -> Part:
         body, kind = request.body, self._content_type
@@ -212,7 +202,7 @@ class Shaper(Portable):
         for piece, kind in self._split(whole):
             deadline.step()
             total += len(piece)
-            self._bounds.check(len(pieces) + 1, total)
+            self.bounds.check(len(pieces) + 1, total)
             if stated and context_for(stated) is context_for(kind) is not EscapeContext.TEXT:
                 kind = _in_utf8(stated)
             pieces.append((piece, kind))

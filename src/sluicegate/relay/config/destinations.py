@@ -1,0 +1,119 @@
+"""The tables that say where a flow delivers."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from ...replies import Verdict
+from ..signatures import standard_signer
+from . import urls
+from .errors import Fault
+from .secrets import Secret, checked, reveal
+from .table import Table, written
+from .values import (
+    TOKEN,
+    CaFile,
+    ContentType,
+    Lower,
+    Mailboxes,
+    OneMailbox,
+    SomeTime,
+    Upper,
+    matching,
+)
+
+HeaderName = Annotated[str, AfterValidator(matching(TOKEN, "is not a valid header name."))]
+HeaderValue = Annotated[
+    Secret, checked(matching(r"[^\x00-\x08\x0a-\x1f\x7f]+", "a header is a single line of text."))
+]
+
+
+class OAuth(Table):
+    token_url: Annotated[Secret, checked(urls.check_token_url)]
+    client_id: Secret
+    client_secret: Secret
+    scope: str | None = None
+    refresh_token: Secret | None = None
+    client_auth: Annotated[Literal["basic", "body"], Lower] = "basic"
+    params: dict[str, str] = {}
+
+
+class ReplyRule(Table):
+    when: str
+    then: Annotated[Verdict, Lower]
+    wait: SomeTime | None = None
+
+    @model_validator(mode="after")
+    def _something_to_wait_for(self) -> Self:
+        if self.wait and self.then in ("delivered", "dead"):
+            raise Fault("wait", f"a message that is {self.then} waits for nothing. Remove it.")
+        return self
+
+
+class Http(Table):
+    url: Annotated[Secret, checked(urls.split_template)]
+    method: Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], Upper] = "POST"
+    headers: dict[HeaderName, HeaderValue] = {}
+    body: str | None = None
+    content_type: ContentType | None = None
+    timeout: SomeTime = written("30s")
+    secret: Annotated[Secret, checked(standard_signer)] | None = None
+    oauth: OAuth | None = None
+    ca_file: CaFile | None = None
+    replies: list[ReplyRule] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _type_among_headers(cls, table: Any) -> Any:
+        """A Content-Type header is another way to write content_type, which decides escaping."""
+        match table:
+            case {"headers": dict(headers)} if "content_type" not in table:
+                if name := next((n for n in headers if n.lower() == "content-type"), None):
+                    others = {n: value for n, value in headers.items() if n != name}
+                    return table | {"headers": others, "content_type": headers[name]}
+        return table
+
+    @model_validator(mode="after")
+    def _one_source_per_header(self) -> Self:
+        taken = dict.fromkeys(
+            ("content-length", "transfer-encoding", "connection", "expect", "upgrade"),
+            "is set by the relay. Remove it.",
+        ) | {"content-type": "is set by content_type. Keep one of the two."}
+        url = reveal(self.url)
+        if url and "@" in urls.split_template(url)[0]:
+            if self.oauth:
+                raise Fault("oauth", "url already has a user and password. Keep one of the two.")
+            taken["authorization"] = "url already has a user and password. Keep one of the two."
+        if self.oauth:
+            taken["authorization"] = "is set by oauth. Keep one of the two."
+        for name in self.headers:
+            if fault := taken.get(name.lower()):
+                raise Fault(f"headers.{name}", fault)
+            taken[name.lower()] = "is given twice. Keep one."
+        return self
+
+
+class Email(Table):
+    server: Annotated[Secret, checked(urls.mail_server)]
+    from_: OneMailbox = Field(alias="from")
+    to: Mailboxes
+    subject: str | None = None
+    body: str | None = None
+    content_type: ContentType | None = None
+    timeout: SomeTime = written("60s")
+    username: Secret | None = None
+    password: Secret | None = None
+    oauth: OAuth | None = None
+    ca_file: CaFile | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_sign_in(self) -> Self:
+        if self.password and self.oauth:
+            raise Fault("password", "oauth signs in without one. Keep one of the two.")
+        if self.password and not self.username:
+            raise Fault("username", "is missing. Add the user whose password this is.")
+        if self.username and not (self.password or self.oauth):
+            raise Fault("password", "is missing. Add it, or oauth, or remove username.")
+        return self

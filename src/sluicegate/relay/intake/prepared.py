@@ -1,0 +1,94 @@
+"""A request that has been shaped, and is ready for the queue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ... import Status, Throttle
+from ..live_flow import Inlet
+from ..queue import Submission
+from ..refusal import Refusal
+from ..shaping import Shaped
+
+_KEYS_IN_A_LOOK = 200
+
+
+@dataclass(slots=True)
+class Prepared:
+    """A flow with `to` has a branch for each flow that it names.
+
+    In a branch, `sources` says which of the parts above it each part, or skipped part, came from.
+    """
+
+    inlet: Inlet
+    submission: Submission
+    branches: Sequence[Prepared] = ()
+    sources: Sequence[int] = ()
+    statuses: Mapping[str, Status] | None = None
+
+    def tree(self) -> Iterator[Prepared]:
+        yield self
+        for branch in self.branches:
+            yield from branch.tree()
+
+    def locked(self) -> Inlet | None:
+        """One of its flows whose rows a large request has locked."""
+        if not self.inlet.unlocked.is_set():
+            return self.inlet
+        return next(filter(None, map(Prepared.locked, self.branches)), None)
+
+    @property
+    def part_count(self) -> int:
+        count = len(self.submission.parts)
+        return count + sum(each.part_count for each in self.branches) if self.branches else count
+
+
+def prepare(inlet: Inlet, shaped: Shaped, idempotency_key: str | None = None) -> Prepared:
+    """Raises Refusal for a part that its limits could never admit."""
+    _check_costs(inlet, shaped)
+    # A request that only halts is an error, so its key stays free for the mended one.
+    halts = not shaped.skipped and all(part.body is None for part in shaped.parts)
+    key = None if halts else idempotency_key or None
+    submission = Submission(inlet.name, shaped.parts, shaped.skipped, key, bool(inlet.branches))
+    return Prepared(inlet, submission, [_branch(one, shaped.onward) for one in inlet.branches])
+
+
+def _branch(inlet: Inlet, onward: Mapping[str, Shaped]) -> Prepared:
+    shaped = onward.get(inlet.name) or Shaped([], [])
+    try:
+        _check_costs(inlet, shaped)
+    except Refusal as refusal:
+        raise refusal.about(f'The flow "{inlet.name}"') from None
+    submission = Submission(inlet.name, shaped.parts, shaped.skipped, None, bool(inlet.branches))
+    branches = [_branch(one, onward) for one in inlet.branches]
+    return Prepared(inlet, submission, branches, shaped.sources)
+
+
+def _check_costs(inlet: Inlet, shaped: Shaped) -> None:
+    checked = None
+    for part in shaped.parts:
+        if inlet.throttle and part.body is not None and checked != (part.key, part.cost):
+            checked = part.key, part.cost
+            try:
+                inlet.throttle.check_cost(part.cost, part.key)
+            except ValueError as error:
+                raise Refusal(422, f"cost: {error}") from None
+
+
+def read_limits(group: Sequence[Prepared]) -> None:
+    """Ask the throttles about each key, which cannot be done inside the queue's commit."""
+    unread: dict[Throttle, list[Prepared]] = {}
+    for each in (each for prepared in group for each in prepared.tree()):
+        if each.statuses is None and each.inlet.throttle:
+            unread.setdefault(each.inlet.throttle, []).append(each)
+    for throttle, mine in unread.items():
+        keys = list({p.key for each in mine for p in each.submission.parts if p.body is not None})
+        statuses: dict[str, Status] = {}
+        alike: dict[Status, Status] = {}  # most of a large split's keys have spent nothing
+        for start in range(0, len(keys), _KEYS_IN_A_LOOK):
+            some = keys[start : start + _KEYS_IN_A_LOOK]
+            for key, status in zip(some, throttle.statuses(some), strict=True):
+                statuses[key] = alike.setdefault(status, status) if start else status
+        for prepared in mine:
+            prepared.statuses = statuses

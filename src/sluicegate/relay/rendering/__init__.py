@@ -1,0 +1,24 @@
+"""What a destination's templates make of a message, or of a batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .batch import BatchRenderer
+from .portable import Portable
+from .renderer import Rendered, Renderer
+
+if TYPE_CHECKING:  # a worker process has no use for the flow file's types
+    from ..config import Flow
+
+__all__ = ["Portable", "Rendered", "Renderer", "renderer_of"]
+
+
+def renderer_of(flow: Flow) -> Renderer:
+    stated = flow.http.content_type if flow.http else None
+    if flow.email:
+        stated = flow.email.content_type or "text/plain"
+    arguments = flow.destination_sources(), flow.namespaces, stated
+    if flow.batch:
+        return BatchRenderer(*arguments, flow.batch.max_bytes, bool(flow.email))
+    return Renderer(*arguments)

@@ -1,0 +1,68 @@
+"""Runs a destination's templates over a batch, and gives it a body where they do not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..documents import media
+from ..refusal import Refusal
+from ..templates import Scope
+from .renderer import Rendered, Renderer
+
+
+class BatchRenderer(Renderer):
+    """A part with no members is taken for a batch of one, which is how intake tries it.
+
+    The dispatcher halves a batch that is refused here, before any of it is sent.
+    """
+
+    roots = ("parts",)
+
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        namespaces: Mapping[str, str],
+        content_type: str | None,
+        max_bytes: int,
+        as_mail: bool,
+    ) -> None:
+        super().__init__(sources, namespaces, content_type)
+        self.arguments = *self.arguments, max_bytes, as_mail
+        self.has_work = True
+        self._max_bytes = max_bytes
+        self._as_mail = as_mail
+
+    def _render(self, scope: Scope) -> Rendered:
+        members = [Scope(part) for part in scope.part.members] or [scope]
+        lines, body = super()._render(Scope(members[0].part, {"parts": members}))
+        if len(members) > 1:
+            lines = {key: self._for_all(key, line, members) for key, line in lines.items()}
+        body = body or (self._digest(members) if self._as_mail else self._array(members))
+        # One that was taken in before max_bytes was lowered leaves alone.
+        if len(body[0]) > self._max_bytes and len(scope.part.members) != 1:
+            raise Refusal(
+                413,
+                f"Even alone it makes a request of {len(body[0]):,} bytes, and this flow's "
+                f"batch.max_bytes is {self._max_bytes:,}.",
+            )
+        return Rendered(lines, body)
+
+    def _for_all(self, key: str, line: str, members: Sequence[Scope]) -> str:
+        if not self.lines[key].reads_part:
+            return line
+        if self._as_mail:
+            return (
+                line if self.lines[key].reads_parts else f"{line} (and {len(members) - 1:,} more)"
+            )
+        roots = {"parts": [members[0]]}
+        if len({self._line(key, Scope(each.part, roots)) for each in members}) > 1:
+            raise Refusal(422, f"{key} differs among the messages of one batch.")
+        return line
+
+    def _array(self, members: Sequence[Scope]) -> tuple[bytes, str]:
+        elements = ",".join([each.as_json() for each in members])
+        return f"[{elements}]".encode(), self._content_type or media.JSON
+
+    def _digest(self, members: Sequence[Scope]) -> tuple[bytes, str]:
+        texts = [each.text.strip("\r\n") for each in members]
+        return "\n\n".join(texts).encode(), media.TEXT

@@ -1,0 +1,25 @@
+"""What a flow makes of a request, before anything is queued."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ..rendering import renderer_of
+from .branches import Branching
+from .shaped import Shaped
+from .steps import Shaper, Steps
+
+if TYPE_CHECKING:  # a worker process has no use for the flow file's types
+    from ..config import Flow
+
+__all__ = ["Shaped", "Shaper", "shaper_of"]
+
+
+def shaper_of(flow: Flow, flows: Mapping[str, Flow] = {}) -> Shaper:
+    """`flows` must hold those that its `to` leads to."""
+    steps = Steps(*(getattr(flow, name) for name in Steps._fields))
+    arguments = steps._replace(split=dict(flow.split or {})), renderer_of(flow)
+    if flow.to:
+        return Branching(*arguments, {name: shaper_of(flows[name], flows) for name in flow.to})
+    return Shaper(*arguments)
