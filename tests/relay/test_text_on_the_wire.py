@@ -73,7 +73,9 @@ def test_text_stays_text_in_a_header(deliver, text):
 @for_any_text
 def test_text_stays_text_in_a_subject(deliver, text):
     if mail := deliver("subject", text):
-        assert mail.message.get_all("Subject") == [text]
+        (subject,) = mail.message.get_all("Subject")
+        assert subject == text or not text.isprintable()
+        assert len(f"<{subject}>".splitlines()) == 1
         assert mail.message.keys() == deliver("subject", "plain").message.keys()
         assert mail.recipients == ["b@example.com"]
         assert mail.raw.isascii() and max(map(len, mail.raw.splitlines())) <= 998

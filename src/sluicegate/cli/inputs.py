@@ -21,6 +21,7 @@ FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
 # What the system's own table lacks, or has differently from one machine to the next.
 _TYPES = {
+    ".csv": "text/csv",
     ".xml": "application/xml",
     ".jsonl": "application/x-ndjson",
     ".ndjson": "application/x-ndjson",
@@ -106,7 +107,9 @@ def flow_of(config: Config, name: str) -> Flow:
     changes: dict[str, object] = dict.fromkeys(("token", "secret"))
     if http := flow.http:
         headers = {name: value for name, value in http.headers.items() if reveal(value)}
-        changes["http"] = http.model_copy(update=unused | {"secret": None, "headers": headers})
+        changes["http"] = http.model_copy(
+            update=unused | {"secret": None, "proxy": None, "headers": headers}
+        )
     if email := flow.email:
         account = {"server": SecretStr("smtp://localhost"), "username": None, "password": None}
         changes["email"] = email.model_copy(update=unused | account)

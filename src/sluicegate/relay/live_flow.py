@@ -14,6 +14,7 @@ from .flows import cut
 from .insulation.places import Share
 from .insulation.turns import Turns
 from .queue import Vault
+from .rendering import Renderer
 from .shaping import shaper_of
 
 
@@ -27,6 +28,9 @@ class Inlet:
         self.name = flow.name
         self.throttle = throttle
         self.shaper = shaper_of(flow, flows)
+        self.handshake = None
+        if flow.handshake is not None:
+            self.handshake = Renderer({"handshake": flow.handshake}, {}, None)
         self.turns = turns
         self.branches: Sequence[Inlet] = ()
         self.installed = True

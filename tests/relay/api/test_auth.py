@@ -6,6 +6,7 @@ import pytest
 from multidict import CIMultiDict
 
 from sluicegate.relay.api.auth import precheck, verify_signature
+from sluicegate.relay.api.schemes import Signed
 from sluicegate.relay.config import parse_config
 from sluicegate.relay.refusal import Refusal
 
@@ -15,7 +16,7 @@ STANDARD = f'secret = "whsec_{base64.b64encode(KEY).decode()}"'
 
 def authenticate(table, headers, body):
     precheck(table, headers)
-    return verify_signature(table, headers, body)
+    return verify_signature(table, Signed(headers, body)).id
 
 
 def flow(keys=""):

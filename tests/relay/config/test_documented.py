@@ -10,6 +10,7 @@ import pytest
 from sluicegate.relay import config
 from sluicegate.relay.config.load import keys_of
 from sluicegate.relay.config.secrets import Loading
+from sluicegate.relay.config.senders import Csv
 
 PAGE = (Path(__file__).parents[3] / "docs" / "flow-file.md").read_text()
 HTTP = {"url": "http://127.0.0.1/"}
@@ -22,6 +23,9 @@ SECTIONS = {
     "`[flows.NAME.http]`": (config.Http, HTTP),
     "`[flows.NAME.email]`": (config.Email, EMAIL),
     "`replies`": (config.ReplyRule, {"when": "$reply.status == 1", "then": "retry"}),
+    "`csv`": (Csv, {}),
+    "`verify`": (config.Hmac, {"header": "X-Signature"}),
+    "`respond`": (config.Respond, {}),
     "`batch`": (config.Batch, {"size": 2}),
     "`dedupe`": (config.Dedupe, {"by": "$body"}),
     "`oauth`": (config.OAuth, OAUTH),

@@ -111,10 +111,14 @@ def test_text_stays_text_in_a_form(text, route):
         assert parse_qsl(result, keep_blank_values=True) == [("a", text), ("z", "1")]
 
 
-@pytest.mark.parametrize("into", [EscapeContext.HEADER, EscapeContext.SUBJECT])
+def test_a_subject_is_put_on_one_line_and_cut_if_it_is_too_long():
+    assert render("$json\n", "a \r\n b\u2028c\0", EscapeContext.SUBJECT) == "a b c"
+    assert render("$json", "é" * 5000, EscapeContext.SUBJECT) == "é" * 3998 + "…"
+
+
 @for_any_text
-def test_text_stays_on_one_line_in_a_header_and_a_subject(into, text, route):
-    if (result := landed("VALUE", text, route, into)) is None:
+def test_text_stays_on_one_line_in_a_header(text, route):
+    if (result := landed("VALUE", text, route, EscapeContext.HEADER)) is None:
         assert not is_plain(text)
     else:
         assert result.encode().decode() == text
@@ -191,7 +195,7 @@ def test_a_whole_link_must_be_a_web_or_mail_address():
         ("HEADER", "$json", "a\r\nb: c", "U+000D"),
         ("HEADER", "$raw($json)", "a\nb: c", "line break"),
         ("HEADER", "$json", "a ", "blank"),
-        ("SUBJECT", "$json", "a\u2028b", "U+2028"),
+        ("HEADER", "$json", "a\u2028b", "U+2028"),
         ("TEXT", "$json", "\ud800", "surrogate"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -247,7 +251,7 @@ def test_a_sender_cannot_turn_escaping_off_by_its_content_type(source, received,
         ("application/soap+xml", "XML"),
         ("application/jsonl", "JSON_LINES"),
         ("text/html", "HTML"),
-        ("text/csv", "TEXT"),
+        ("text/csv", "CSV"),
     ],
 )
 def test_a_content_type_picks_the_context(content_type, context):

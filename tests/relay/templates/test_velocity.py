@@ -275,7 +275,7 @@ def test_only_plain_text_is_constant(source, expected):
     ("$!jsn.note", "Did you mean $json?"),
     ("${jsn.note|'none'}", "Did you mean $json?"),
     ("$!xpath.sku", "Did you mean $xpath()?"),
-    ("$foreach.count", "there is no $foreach. Use $body, $json, $headers, $query, $xpath()"),
+    ("$foreach.count", "there is no $foreach. Use $body, $json, $form, $headers, $query"),
     ("$!top ?$top=1", "line 1, column 8: there is no $top."),
     ("".join(f"$!a{n}" for n in range(200)) + "$zzz", "there is no $zzz."),
 )

@@ -18,6 +18,7 @@ from ...relay.admin.reports import (
 )
 from .terminal import block, counted, table, text
 
+_WORTH_A_MENTION = 7 * 86_400
 _COLOURS = {
     **dict.fromkeys(("running", "delivered"), "green"),
     **dict.fromkeys(("paused", "halted", "slow_down", "retry"), "yellow"),
@@ -60,6 +61,12 @@ def _asides(flow: FlowReport) -> list[str]:
         notes.append(f"{scheduled:,} scheduled, the next {_from_now(flow.next_scheduled)}.")
     if flow.callback_error:
         notes.append(f"{counted(flow.callbacks, 'callback')} not taken yet. {flow.callback_error}")
+    for each in flow.refused:
+        if (ago := (datetime.now(UTC) - each.last_at).total_seconds()) < _WORTH_A_MENTION:
+            notes.append(
+                f"{counted(each.requests, 'request')} refused with {each.status}, "
+                f"the last {duration(max(ago, 0))} ago. {each.detail}"
+            )
     return notes
 
 

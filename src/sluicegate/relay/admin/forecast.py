@@ -18,6 +18,7 @@ from .reports import (
     KeyReport,
     MessageReport,
     MessageSummary,
+    RefusedReport,
     Waiting,
     moment,
 )
@@ -81,6 +82,10 @@ class Forecast:
             duplicates=flow.totals.get("duplicate", 0),
             callbacks=flow.callbacks,
             callback_error=flow.callback_error,
+            refused=[
+                RefusedReport(status=status, requests=requests, last_at=moment(at), detail=detail)
+                for status, requests, at, detail in flow.refused
+            ],
         )
 
     def message(self, message: Message) -> MessageReport:

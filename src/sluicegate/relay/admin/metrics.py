@@ -15,6 +15,9 @@ from ...replies import Verdict
 from ..queue import FINAL, WAITING, FlowState
 from .reports import FlowReport, Reason
 
+# A counter that is absent until its first count would not be seen to rise.
+_REFUSALS = (400, 401, 403, 404, 408, 413, 415, 422, 429, 503)
+
 
 @dataclass
 class Metrics(Collector):
@@ -45,6 +48,7 @@ class Metrics(Collector):
             held := gauge("held_keys", "Keys that are held, as their messages keep failing."),
             callbacks := gauge("pending_callbacks", "Outcomes that another flow has yet to take."),
             duplicates := counter("duplicates", "Parts that dedupe has dropped."),
+            refused := counter("refused", "Requests that were not taken in.", "status"),
             arrived := counter("arrived", "Messages taken in."),
             finished := counter("finished", "Messages that reached a final state.", "state"),
             attempts := counter("attempts", "Attempts at delivery.", "verdict"),
@@ -72,6 +76,9 @@ class Metrics(Collector):
             held.add_metric([name], report.held_keys)
             callbacks.add_metric([name], report.callbacks)
             duplicates.add_metric([name], report.duplicates)
+            by_status = {each.status: each.requests for each in report.refused}
+            for status in sorted({*_REFUSALS, *by_status}):
+                refused.add_metric([name, str(status)], by_status.get(status, 0))
             arrived.add_metric([name], flow.totals.get("arrived", 0))
             for final in FINAL:
                 finished.add_metric([name, final], flow.totals.get(final, 0))

@@ -52,6 +52,15 @@ class KeyReport(Report):
     waiting: Waiting
 
 
+class RefusedReport(Report):
+    """The requests that were refused with one status, and so never became messages."""
+
+    status: int
+    requests: int = Field(description="How many, ever.")
+    last_at: datetime
+    detail: str = Field(description="What the last of them was told.")
+
+
 class FlowReport(Report):
     """A flow, and how its queue stands."""
 
@@ -82,6 +91,7 @@ class FlowReport(Report):
     duplicates: int = Field(description="How many parts `dedupe` has dropped, ever.")
     callbacks: int = Field(description="Outcomes that `on_delivered` or `on_dead` has yet to take.")
     callback_error: str | None = Field(description="Why the last of those was not taken.")
+    refused: list[RefusedReport] = Field(description="By status, the latest first.")
 
 
 class StatusReport(Report):

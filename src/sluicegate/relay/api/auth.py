@@ -6,78 +6,64 @@
 from __future__ import annotations
 
 import base64
-import hmac
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from standardwebhooks import WebhookVerificationError
-
 from ..config import Budget, Flow, is_loopback
 from ..refusal import Refusal
-from ..signatures import standard_signer
+from .schemes import Event, Signed, same, scheme_of
 
-# The headers that hold each scheme's signature and its delivery id.
-_SCHEMES = {
-    "standard": ("Webhook-Signature", "Webhook-Id"),
-    "github": ("X-Hub-Signature-256", "X-GitHub-Delivery"),
-    "shopify": ("X-Shopify-Hmac-Sha256", "X-Shopify-Webhook-Id"),
-}
+
+class NoToken(Refusal):
+    """Some senders give a password only once they have been asked for one."""
 
 
 def check_bearer(headers: Mapping[str, str], right: str, which: str) -> None:
     scheme, _, token = headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Refusal(401, f"This needs {which}. Send it as Authorization: Bearer TOKEN.")
-    if not _same(token.strip(), right):
+    if not same(token.strip(), right):
         raise Refusal(401, "The bearer token is wrong.")
 
 
-def precheck(table: Flow | Budget, headers: Mapping[str, str]) -> None:
+def precheck(
+    table: Flow | Budget, headers: Mapping[str, str], query: Mapping[str, str] = {}
+) -> None:
     """Refuse what can be refused before the body is read."""
-    if table.token is not None:
-        check_bearer(headers, table.token.get_secret_value(), "a token")
+    check_token(table, headers, query)
     if isinstance(table, Flow) and table.secret is not None:
-        if (header := _SCHEMES[table.verify][0]) not in headers:
-            raise Refusal(401, f"This flow takes signed requests only, and {header} is missing.")
-    elif table.token is None and not table.public:
-        _refuse_web_pages(headers)
+        names = scheme_of(table).headers
+        if not any(name in headers for name in names):
+            raise Refusal(401, f"This flow takes signed requests only, and {names[0]} is missing.")
 
 
-def verify_signature(table: Flow, headers: Mapping[str, str], body: bytes) -> str | None:
-    """After `precheck`: refuse with 401, or return the delivery id of a signed request."""
-    if table.secret is None:
-        return None
-    secret = table.secret.get_secret_value()
-    signature_header, id_header = _SCHEMES[table.verify]
-    if table.verify == "standard":
-        _verify_standard(secret, headers, body)
-    else:
-        mac = hmac.digest(secret.encode(), body, "sha256")
-        right = (
-            f"sha256={mac.hex()}" if table.verify == "github" else base64.b64encode(mac).decode()
-        )
-        if not _same(headers[signature_header], right):
-            raise Refusal(401, f"{signature_header} does not match this body and the secret.")
-    return headers.get(id_header) or None
+def check_token(table: Flow | Budget, headers: Mapping[str, str], query: Mapping[str, str]) -> None:
+    if table.token is None:
+        if not (table.guarded or table.public):
+            _refuse_web_pages(headers)
+        return
+    scheme, _, given = headers.get("Authorization", "").partition(" ")
+    tokens = [given.strip()] if scheme.lower() == "bearer" else []
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            tokens.append(base64.b64decode(given).decode().partition(":")[2])
+    name = table.token_query if isinstance(table, Flow) else None
+    if name and name in query:
+        tokens.append(query[name].replace(" ", "+"))  # as pasted into a URL
+    if not tokens:
+        ways = f"as a Basic password, or as ?{name}=TOKEN" if name else "or as a Basic password"
+        raise NoToken(401, f"This needs a token. Send it as Authorization: Bearer TOKEN, {ways}.")
+    if not any(same(token, table.token.get_secret_value()) for token in tokens):
+        raise Refusal(401, "The token is wrong.")
 
 
-def _verify_standard(secret: str, headers: Mapping[str, str], body: bytes) -> None:
-    names = ("webhook-id", "webhook-timestamp", "webhook-signature")
-    signed = {name: headers.get(name, "") for name in names}
-    try:
-        standard_signer(secret).verify(body, signed, json_parse=False)
-    except (WebhookVerificationError, UnicodeError) as error:
-        cause = error if isinstance(error, WebhookVerificationError) else "A header is not text"
-        raise Refusal(
-            401,
-            f"{cause}. Sign Webhook-Id, a Webhook-Timestamp within 5 minutes of now "
-            "and the body with the flow's secret.",
-        ) from None
-
-
-def _same(given: str, right: str) -> bool:
-    return given.isascii() and hmac.compare_digest(given, right)
+def verify_signature(flow: Flow, request: Signed) -> Event:
+    """After `precheck`. Refuses with 401."""
+    if flow.secret is None:
+        return Event()
+    return scheme_of(flow).verify(flow, flow.secret.get_secret_value(), request)
 
 
 def _refuse_web_pages(headers: Mapping[str, str]) -> None:

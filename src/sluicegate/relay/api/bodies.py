@@ -11,6 +11,7 @@ from functools import partial
 
 from aiohttp import web
 
+from ..documents import media
 from ..insulation.turns import Turns
 from ..refusal import Refusal
 
@@ -28,6 +29,23 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 def too_large(most: int) -> Refusal:
     return Refusal(413, f"The body is over {most:,} bytes, the max_body here. Send less.")
+
+
+def content_coding(request: web.Request) -> tuple[str, str]:
+    """How the body is packed, and the charset that some senders name in the same header."""
+    coding = charset = ""
+    for line in request.headers.getall("Content-Encoding", ()):
+        for name in line.lower().replace(",", " ").split():
+            if name in ("gzip", "x-gzip", "deflate") and not coding:
+                coding = name.removeprefix("x-")
+            elif name not in ("identity", "none", "binary", "8bit"):
+                try:
+                    charset = media.codec_for(name)
+                except Refusal:
+                    raise Refusal(
+                        415, "This Content-Encoding is not supported. Send gzip, deflate or none."
+                    ) from None
+    return coding, charset
 
 
 class Buffers:
@@ -70,9 +88,7 @@ class Body:
 
     async def read(self) -> bytes:
         """The whole body, decompressed."""
-        coding = ",".join(self._request.headers.getall("Content-Encoding", ())).strip().lower()
-        if coding not in ("", "identity", "gzip", "x-gzip"):
-            raise Refusal(415, "This Content-Encoding is not supported. Send gzip, or none.")
+        coding = content_coding(self._request)[0]
         self._check_size(self._request.content_length or 0)
         try:
             body = await self._receive()
@@ -80,7 +96,7 @@ class Body:
             raise Refusal(408, "The body stalled, or came too slowly. Send it again.") from None
         except (web.RequestPayloadError, ConnectionError):
             raise Refusal(400, "The body was cut short, or its chunks are malformed.") from None
-        return await self._inflate(body) if body and "gzip" in coding else body
+        return await self._inflate(body, coding) if body and coding else body
 
     async def _receive(self) -> bytes:
         stream = self._request.content
@@ -101,8 +117,8 @@ class Body:
                 timeout.reschedule(deadline)
         return received.getvalue()
 
-    async def _inflate(self, packed: bytes) -> bytes:
-        step, body = partial(next, _unpacked(packed), None), io.BytesIO()
+    async def _inflate(self, packed: bytes, coding: str) -> bytes:
+        step, body = partial(next, _unpacked(packed, coding), None), io.BytesIO()
         run = partial(self._turns.now_or_in_thread, size=0) if self._turns else asyncio.to_thread
         try:
             while (chunk := await run(step)) is not None:
@@ -111,7 +127,7 @@ class Body:
                 body.write(chunk)
                 await asyncio.sleep(0)
         except zlib.error as error:
-            raise Refusal(400, f"The body is not valid gzip: {error}.") from None
+            raise Refusal(400, f"The body is not valid {coding}: {error}.") from None
         return body.getvalue()
 
     def _reserve(self, more: int, size: int) -> None:
@@ -129,14 +145,17 @@ class Body:
             raise too_large(self._most)
 
 
-def _unpacked(packed: bytes) -> Iterator[bytes]:
+def _unpacked(packed: bytes, coding: str) -> Iterator[bytes]:
     """In short steps. One read of a GzipFile can go through millions of empty members."""
+    # RFC 9110 puts zlib's header before deflate's data, and notes that some senders leave it out.
+    wrapped = packed[0] & 0x0F == 8 and int.from_bytes(packed[:2]) % 31 == 0
+    kind = _GZIP if coding == "gzip" else zlib.MAX_WBITS if wrapped else -zlib.MAX_WBITS
     member = None
     for start in range(0, len(packed), _PACKED_CHUNK):
         rest, chunk = packed[start : start + _PACKED_CHUNK], b""
         while rest := rest.lstrip(b"\0") if member and member.eof else rest:  # zeros are padding
             if member is None or member.eof:
-                member = zlib.decompressobj(_GZIP)
+                member = zlib.decompressobj(kind)
             chunk += member.decompress(rest, _CHUNK - len(chunk))
             rest = member.unused_data if member.eof else member.unconsumed_tail
             if len(chunk) == _CHUNK:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,15 +10,23 @@ from functools import partial
 
 from aiohttp import web
 
+from ... import StoreUnavailable
+from ..config import Flow, Hmac
+from ..documents import media
 from ..insulation.descriptors import Descriptors
 from ..intake.accept import Intake, Request
 from ..intake.answers import ENTRIES_IN_A_CHUNK, ENTRY_BYTES, answer, chunks
+from ..intake.refusals import Refusals
 from ..live_flow import Inlet
+from ..part import Part
 from ..queue import Receipt
 from ..refusal import Refusal
 from . import auth
-from .bodies import Body, Buffers
-from .problems import problem
+from .bodies import STALL_SECONDS, Body, Buffers, content_coding
+from .problems import NO_STORE, problem
+from .schemes import Signed, scheme_of
+
+_BUSY = Refusal(503, "This flow has too many requests waiting. Try again.", 1)
 
 
 class IntakeApi:
@@ -27,41 +36,116 @@ class IntakeApi:
         intake: Intake,
         buffers: Buffers,
         descriptors: Descriptors,
+        refusals: Refusals,
     ) -> None:
         self._flows = flows
         self._intake = intake
         self._buffers = buffers
         self._descriptors = descriptors
+        self._refusals = refusals
         self._in_progress = Counter[str]()
 
     async def post(self, request: web.Request) -> web.StreamResponse:
+        name = request.match_info["name"]
+        try:
+            return await self._post(self._inlet(name), request)
+        except (Refusal, StoreUnavailable) as error:
+            if name in self._flows:
+                self._refusals.note(name, error if isinstance(error, Refusal) else NO_STORE)
+            raise
+
+    async def get(self, request: web.Request) -> web.Response:
+        """A sender's check that the URL is meant for it."""
         inlet = self._flows.get(request.match_info["name"])
+        if not (inlet and inlet.handshake):
+            raise web.HTTPMethodNotAllowed(request.method, ["POST"])
+        auth.check_token(self._inlet(inlet.name).flow, request.headers, request.query)
+        headers, query = _visible(inlet.flow, request)
+        seen = Part(None, "", {name.lower(): value for name, value in headers.items()}, dict(query))
+        lines = inlet.handshake.constants
+        if request.method == "GET" and not lines:
+            job = partial(inlet.handshake.render, seen)
+            lines = dict((await inlet.turns.now_or_in_process(job, 0)).lines)
+        return _plain(lines.get("handshake", ""))
+
+    def _inlet(self, name: str) -> Inlet:
+        inlet = self._flows.get(name)
         if inlet is None or not inlet.installed:
             raise Refusal(404, "No flow of this name is installed.")
         if inlet.flow.internal:
             raise Refusal(403, "This flow has no token, so only other flows can give it messages.")
-        auth.precheck(inlet.flow, request.headers)
+        return inlet
+
+    async def _post(self, inlet: Inlet, request: web.Request) -> web.StreamResponse:
+        flow = inlet.flow
+        if flow.verify == "slack" and await _only_checks_tls(request):
+            return _plain("")
+        auth.precheck(flow, request.headers, request.query if flow.token_query else {})
         if self._in_progress[inlet.name] > self._descriptors.for_senders * 3 // 4:
-            busy = problem(Refusal(503, "This flow has too many requests waiting. Try again.", 1))
+            self._refusals.note(inlet.name, _BUSY)
+            busy = problem(_BUSY)
             busy.force_close()  # the other connections are for the other flows
             return busy
         self._in_progress[inlet.name] += 1
         try:
-            with Body(self._buffers, request, inlet.flow.max_body, inlet.turns) as body:
-                receipt = await self._intake.accept(inlet, await _read(inlet, request, body))
+            with Body(self._buffers, request, flow.max_body, inlet.turns) as body:
+                try:
+                    receipt = await self._intake.accept(inlet, await _read(inlet, request, body))
+                except _Challenge as challenge:
+                    return _plain(*challenge.args)
+            if respond := flow.respond or (flow.secret and scheme_of(flow).respond):
+                headers = {"Content-Type": respond.content_type}
+                return web.Response(status=respond.status, text=respond.body, headers=headers)
             return await _answer(inlet, request, receipt)
         finally:
             self._in_progress[inlet.name] -= 1
 
 
+class _Challenge(Exception):
+    """The request holds no message, only a text to send back."""
+
+
 async def _read(inlet: Inlet, request: web.Request, reader: Body) -> Request:
-    body, headers, key = await reader.read(), request.headers, None
+    body, key = await reader.read(), None
     if inlet.flow.secret:
-        verify = partial(auth.verify_signature, inlet.flow, headers, body)
-        key = await inlet.turns.now_or_in_thread(verify, len(body))
-    query = request.query if inlet.shaper.reads_fields else {}
-    content_type = headers.get("Content-Type") or "application/octet-stream"
-    return Request(body, content_type, headers, query, key or headers.get("Idempotency-Key"))
+        signed = Signed(request.headers, body, request.raw_path)
+        verify = partial(auth.verify_signature, inlet.flow, signed)
+        key, challenge = await inlet.turns.now_or_in_thread(verify, len(body))
+        if challenge is not None:
+            raise _Challenge(challenge)
+    content_type = request.headers.get("Content-Type") or "application/octet-stream"
+    if "Content-Encoding" in request.headers and (charset := content_coding(request)[1]):
+        content_type += "" if media.charset_of(content_type) else f"; charset={charset}"
+    key = key or request.headers.get("Idempotency-Key")
+    headers, query = _visible(inlet.flow, request) if inlet.shaper.reads_fields else ({}, {})
+    return Request(body, content_type, headers, query, key)
+
+
+def _visible(flow: Flow, request: web.Request) -> tuple[Mapping[str, str], Mapping[str, str]]:
+    """Without the credentials that only the flow file knows by name."""
+    headers: Mapping[str, str] = request.headers
+    query: Mapping[str, str] = request.query
+    if isinstance(flow.verify, Hmac):
+        signature = flow.verify.header.lower()
+        headers = {name: value for name, value in headers.items() if name.lower() != signature}
+    if flow.token_query:
+        query = {name: value for name, value in query.items() if name != flow.token_query}
+    return headers, query
+
+
+async def _only_checks_tls(request: web.Request) -> bool:
+    """Slack does not sign that."""
+    if "X-Slack-Signature" in request.headers or not 0 < (request.content_length or 0) < 1024:
+        return False
+    with suppress(TimeoutError, ConnectionError, web.RequestPayloadError):
+        return b"ssl_check=1" in (await asyncio.wait_for(request.read(), STALL_SECONDS)).split(b"&")
+    return False
+
+
+def _plain(text: str) -> web.Response:
+    """It may be a stranger's text, on the dashboard's origin."""
+    headers = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
+    return web.Response(text=text, headers=headers)
 
 
 async def _answer(inlet: Inlet, request: web.Request, receipt: Receipt) -> web.StreamResponse:

@@ -11,8 +11,11 @@ from aiohttp.typedefs import Handler
 
 from ... import StoreUnavailable
 from ..refusal import Refusal
+from .auth import NoToken
 
 log = logging.getLogger("sluicegate.relay")
+
+NO_STORE = Refusal(503, "The relay's store is unavailable. Try again.", 1)
 
 
 def problem(refusal: Refusal) -> web.Response:
@@ -20,15 +23,18 @@ def problem(refusal: Refusal) -> web.Response:
     if refusal.retry_after is not None:
         headers["Retry-After"] = str(max(math.ceil(refusal.retry_after), 1))
         members["retry_after"] = round(refusal.retry_after, 6)
-    if status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
     title = HTTPStatus(status).phrase
-    return web.json_response(
+    response = web.json_response(
         {"title": title, "status": status, "detail": refusal.detail, **members},
         status=status,
         headers=headers,
         content_type="application/problem+json",
     )
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if isinstance(refusal, NoToken):
+        response.headers.add("WWW-Authenticate", 'Basic realm="Sluicegate"')
+    return response
 
 
 @web.middleware
@@ -41,7 +47,7 @@ async def problems(request: web.Request, handler: Handler) -> web.StreamResponse
         error.__traceback__ = None
         if isinstance(error, Refusal):
             return problem(error)
-        return problem(Refusal(503, "The relay's store is unavailable. Try again.", 1))
+        return problem(NO_STORE)
     except web.HTTPMethodNotAllowed as error:
         allowed = error.headers["Allow"]
         response = problem(Refusal(405, f"This path takes only {allowed}."))

@@ -4,8 +4,9 @@ from .compiled import reply_condition
 from .destinations import Email, Http, OAuth, ReplyRule
 from .errors import ConfigError
 from .load import load_config, parse_config
-from .model import Batch, Budget, Config, Dedupe, Flow, Split, Tls
+from .model import Batch, Budget, Config, Dedupe, Flow, Tls
 from .secrets import Verbatim
+from .senders import Hmac, Respond, Split
 from .values import Address, is_loopback
 
 __all__ = [
@@ -17,9 +18,11 @@ __all__ = [
     "Dedupe",
     "Email",
     "Flow",
+    "Hmac",
     "Http",
     "OAuth",
     "ReplyRule",
+    "Respond",
     "Split",
     "Tls",
     "Verbatim",

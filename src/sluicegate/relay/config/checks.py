@@ -40,7 +40,8 @@ def faults_across(config: Config) -> Iterator[str]:
 
 def _steps_that_fail(flow: Flow) -> Iterator[str]:
     costs = flow.cost if isinstance(flow.cost, dict) else {"": flow.cost}
-    sources = {"template": flow.template, "key": flow.key} | flow.destination_sources()
+    sources = {"template": flow.template, "key": flow.key, "handshake": flow.handshake}
+    sources |= flow.destination_sources()
     sources |= {f"cost.{name}".rstrip("."): one for name, one in costs.items() if type(one) is str}
     steps: dict[str, Callable[[], object]] = {
         key: partial(_try_template, flow, key, source)
@@ -48,9 +49,7 @@ def _steps_that_fail(flow: Flow) -> Iterator[str]:
         if source is not None
     }
     if split := flow.split:
-        steps["split"] = partial(
-            splitter, split.xpath, split.jsonpath, split.lines, flow.namespaces
-        )
+        steps["split"] = partial(splitter, **split.model_dump())
     if flow.where is not None:
         steps["where"] = partial(Condition, flow.where, flow.namespaces)
     for key, source in flow.handling_sources.items():
@@ -92,20 +91,22 @@ def _try_template(flow: Flow, key: str, source: str) -> None:
             "reads one message, and a batch has many. Read $parts, as in $tojson($parts) or "
             "#foreach($part in $parts)$part.json.id#end."
         )
+    if key == "handshake" and template.reads_body:
+        raise ValueError("answers a GET, which has no body. Read $query or $headers.")
     if key == "email.subject":
         template.check(EscapeContext.SUBJECT)
     elif key == "template" and flow.content_type:
         template.check(context_for(flow.content_type))
-    elif key == "http.body" and flow.http and flow.http.content_type:
-        template.check(context_for(flow.http.content_type))
+    elif key.endswith(".body") and (to := flow.http or flow.email) and to.content_type:
+        template.check(context_for(to.content_type))
     return None
 
 
 def _compile_secret(source: str, flow: Flow, roots: list[str]) -> Template:
     """A credential's own "$" or "#" must not be run as Velocity, or quoted in an error."""
     hint = (
-        "A template reads $body, $json, $xpath, $headers or $query. For a plain $ write \\$ "
-        """in 'single quotes', or give the value as { env = "NAME" }."""
+        "A template reads $body, $json, $form, $xpath, $headers or $query. For a plain $ "
+        """write \\$ in 'single quotes', or give the value as { env = "NAME" }."""
     )
     try:
         template = Template(source, flow.namespaces, *roots)

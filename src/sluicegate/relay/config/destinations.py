@@ -62,6 +62,7 @@ class Http(Table):
     secret: Annotated[Secret, checked(standard_signer)] | None = None
     oauth: OAuth | None = None
     ca_file: CaFile | None = None
+    proxy: Annotated[Secret, checked(urls.check_proxy_url)] | None = None
     replies: list[ReplyRule] = []
 
     @model_validator(mode="before")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     SecretStr,
     ValidationInfo,
@@ -21,6 +22,7 @@ from . import urls
 from .destinations import Email, Http
 from .errors import Fault
 from .secrets import Loading, Secret, Verbatim, checked, reveal
+from .senders import Respond, Split, Verify
 from .table import Table, written
 from .values import (
     ContentType,
@@ -49,24 +51,6 @@ _OF_A_QUEUE = {
     "ordered", "max_attempts", "max_queue", "priority", "not_before", "batch", "supersede",
     "on_delivered", "on_dead",
 }  # fmt: skip
-
-
-class Split(Table):
-    xpath: str | None = None
-    jsonpath: str | None = None
-    lines: bool = False
-    namespaces: dict[str, str] = {}
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if [bool(self.xpath), bool(self.jsonpath), self.lines].count(True) != 1:
-            raise ValueError(
-                'write exactly one of { xpath = "//item" }, { jsonpath = "$.items[*]" } '
-                "and { lines = true }."
-            )
-        if self.namespaces and not self.xpath:
-            raise Fault("namespaces", "is for xpath. Remove it.")
-        return self
 
 
 class Batch(Table):
@@ -128,7 +112,11 @@ class Flow(LimitedTable):
     on_delivered: Name | None = None
     on_dead: Name | None = None
     secret: Secret | None = None
-    verify: Annotated[Literal["standard", "github", "shopify"], Lower] = "standard"
+    verify: Verify = "standard"
+    public_url: Annotated[str, AfterValidator(urls.check_public_url)] | None = None
+    token_query: Annotated[str, AfterValidator(matching(r"[!-~]+", "is a name."))] | None = None
+    respond: Respond | None = None
+    handshake: str | None = None
     max_body: Size = written("64MiB")
     max_parts: Count = 100_000
     max_queue: Count = 1_000_000
@@ -226,11 +214,23 @@ class Flow(LimitedTable):
     def _check_secret(self) -> None:
         if self.secret is None and "verify" in self.model_fields_set:
             raise Fault("secret", "is missing, so verify would check nothing. Add it.")
+        if self.token_query and self.token is None:
+            raise Fault("token", "is missing, so token_query would check nothing. Add it.")
+        if self.verify == "twilio" and not self.public_url:
+            raise Fault(
+                "public_url",
+                "is missing. Twilio signs the URL that it calls, so give that, as in "
+                '"https://relay.example.com/flows/NAME".',
+            )
+        if self.public_url and self.verify != "twilio":
+            raise Fault("public_url", 'is for verify = "twilio". Remove it.')
         if self.verify == "standard" and (secret := reveal(self.secret)):
             try:
                 standard_signer(secret)
             except ValueError as error:
-                raise Fault("secret", f"{error} For GitHub or Shopify, set verify.") from None
+                raise Fault(
+                    "secret", f"{error} For a sender with a scheme of its own, set verify."
+                ) from None
 
     def check_cost(self, limit: Limit) -> None:
         """Raises ValueError if this flow's messages could not be charged to `limit`."""

@@ -13,7 +13,7 @@ from yarl import URL
 from .secrets import Verbatim, reveal
 from .values import is_loopback
 
-READS_PART = re.compile(r"\$!?\{?(body|json|xpath|headers|query|parts)\b")
+READS_PART = re.compile(r"\$!?\{?(body|json|form|xpath|headers|query|parts)\b")
 
 
 class MailServer(NamedTuple):
@@ -62,6 +62,17 @@ def check_token_url(text: str) -> None:
         raise ValueError("give the credentials as client_id and client_secret, not in the URL.")
     if url.scheme == "http" and not is_loopback(url.host or ""):
         raise ValueError("would send client_secret unencrypted. Use https://.")
+
+
+def check_public_url(text: str) -> str:
+    if _parse(text, ("https", "http"), "https://relay.example.com/flows/sms").user is not None:
+        raise ValueError("Twilio signs it without a user and password. Remove them here.")
+    return text
+
+
+def check_proxy_url(text: str) -> None:
+    if _parse(text, ("http", "https"), "http://proxy.example.com:3128").path_qs not in ("", "/"):
+        raise ValueError("takes a host and a port only. Remove what follows them.")
 
 
 def mail_server(text: str) -> MailServer:

@@ -43,7 +43,9 @@ class Tokens:
         scrub: Scrubber,
         clock: Clock,
         vault: Vault | None,
+        proxy: str | None = None,
     ) -> None:
+        self._proxy = proxy
         self._url = oauth.token_url.get_secret_value()
         self._timeout = timeout
         self._scrub = scrub
@@ -132,7 +134,7 @@ class Tokens:
         try:
             async with (
                 asyncio.timeout(self._timeout),
-                open_session(self._tls, self._timeout) as session,
+                open_session(self._tls, self._timeout, self._proxy) as session,
                 session.post(
                     self._url, data=form, headers=self._headers, allow_redirects=False
                 ) as response,

@@ -9,6 +9,7 @@ import ssl
 from collections import deque
 from urllib.parse import quote, quote_plus
 
+import aiohttp
 from pydantic import SecretStr
 
 MAX_REPLY = 4096
@@ -59,6 +60,11 @@ def _forms(secret: SecretStr | str) -> set[str]:
 
 def explain(error: BaseException) -> str:
     """Why a connection failed, without the URL that libraries put in their messages."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        hint = " Check the user and password in http.proxy." if error.status == 407 else ""
+        return f"The proxy answered {error.status}, and opened no tunnel.{hint}"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return f"The proxy cannot be reached: {explain(error.os_error)}"
     while isinstance(error.__cause__, OSError) and not isinstance(error, TimeoutError):
         error = error.__cause__
     if isinstance(error, TimeoutError):

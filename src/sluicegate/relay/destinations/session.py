@@ -35,6 +35,7 @@ def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 def open_session(
     tls: ssl.SSLContext | None,
     connect_timeout: float,
+    proxy: str | None,
     request_class: type[aiohttp.ClientRequest] = aiohttp.ClientRequest,
 ) -> aiohttp.ClientSession:
     """No cookies, no decompression, and once connected no time-out but the caller's."""
@@ -43,6 +44,7 @@ def open_session(
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(connect=connect_timeout),
         auto_decompress=False,
+        proxy=proxy,
         request_class=request_class,
     )
 

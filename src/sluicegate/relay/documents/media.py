@@ -13,6 +13,7 @@ MAX_NODES = 5_000_000
 JSON = "application/json"
 JSON_LINES = "application/x-ndjson"
 XML = "application/xml"
+CSV = "text/csv"
 FORM = "application/x-www-form-urlencoded"
 TEXT = "text/plain; charset=utf-8"
 
@@ -41,6 +42,10 @@ def charset_of(content_type: str) -> str | None:
 def is_untyped(content_type: str) -> bool:
     """Whether this is what a client such as curl sends when it was told no type."""
     return media_type(content_type) in ("", FORM, "application/octet-stream")
+
+
+def is_csv(content_type: str) -> bool:
+    return media_type(content_type).endswith(("/csv", "/x-csv", "-separated-values"))
 
 
 def is_null(body: bytes, content_type: str) -> bool:

@@ -15,7 +15,16 @@ Element = etree._Element
 
 _DECLARATION = re.compile(r"\s*+<\?xml\s[^>]{0,200}\?>")
 _ENCODING = re.compile(r"""\s*+<\?xml\s[^>]*?encoding\s*=\s*["']([^"']*)""")
-_DOCTYPE = re.compile(r"(?>[\s\ufeff]++|<!--.*?-->|<\?.*?\?>)*+<!DOCTYPE", re.S | re.I)
+_ASIDE = r"<!--.*?-->|<\?.*?\?>"
+_QUOTED = r""""[^"]*+"|'[^']*+'"""
+_PROLOG = re.compile(rf"(?>[\s\ufeff]++|{_ASIDE})*+(?=<!DOCTYPE)", re.S | re.I)
+DOCTYPE = (
+    rf"<!DOCTYPE(?:[^\[>\"']++|{_QUOTED})*+"
+    rf"(?:\[(?>[^\]<\"']++|{_QUOTED}|{_ASIDE}|<(?!!ENTITY|!--|\?))*+\]\s*+)?>"
+)
+"""One that declares no entity."""
+_DOCTYPE = re.compile(DOCTYPE, re.S | re.I)
+_BLANKS = bytes(byte if byte in b"\r\n" else 32 for byte in range(256))
 _TOO_DEEP = etree.XPath("boolean(" + "/*" * (MAX_DEPTH + 1) + ")")
 
 
@@ -44,11 +53,15 @@ def parse_xml(text: str, what: str = "The body") -> Element:
 
 def checked_utf8(text: str, what: str = "The body") -> bytes:
     """A document as the parser takes it. Refuses what must not reach the parser."""
-    declaration = _DECLARATION.match(text)
     # The text is already decoded. Blanks keep the lines and columns of errors true.
-    blanks = re.sub(r"\S", " ", declaration[0]) if declaration else ""
-    if _DOCTYPE.match(text, len(blanks)):
-        raise Refusal(400, f"{what} has a DOCTYPE, which is not accepted. Remove it.")
+    unwanted = declaration.end() if (declaration := _DECLARATION.match(text)) else 0
+    if prolog := _PROLOG.match(text, unwanted):
+        doctype = _DOCTYPE.match(text, prolog.end())
+        if not doctype or _PROLOG.match(text, doctype.end()):
+            raise Refusal(
+                400, f"{what} has a DOCTYPE that declares an entity, or is malformed. Remove it."
+            )
+        unwanted = doctype.end()
     if len(text) > MAX_NODES and text.count("<") + text.count("=") > MAX_NODES:
         raise Refusal(
             422,
@@ -56,9 +69,10 @@ def checked_utf8(text: str, what: str = "The body") -> bytes:
             "Send it in smaller pieces.",
         )
     data = text.encode(errors="surrogatepass")
-    if declaration:
-        declared = len(declaration[0].encode(errors="surrogatepass"))
-        data = b"".join((blanks.encode(), memoryview(data)[declared:]))
+    if unwanted:
+        blanks = text[:unwanted].encode("ascii", "replace").translate(_BLANKS)
+        skipped = len(text[:unwanted].encode(errors="surrogatepass"))
+        data = b"".join((blanks, memoryview(data)[skipped:]))
     return data
 
 

@@ -41,6 +41,7 @@ from .values import (
     Page,
     Progress,
     Receipt,
+    Refused,
     State,
     Traffic,
 )
@@ -138,6 +139,12 @@ class Queue:
         name = digest(flow, idempotency_key)
         with self._engine.read() as db:
             return find_receipts(db, [name]).get(name)
+
+    def note_refusals(self, by_flow: Mapping[str, Mapping[int, Refused]]) -> None:
+        with self._session.turn_to_write(), self._session.work(by_flow, durable=False) as work:
+            for name, by_status in by_flow.items():
+                for refused in by_status.values():
+                    work.flows[name].note_refused(refused._replace(last_at=work.now / SECOND))
 
     def callbacks(self, flow: str) -> list[Callback]:
         """The next few of the flow's outcomes that other flows are to be told of."""

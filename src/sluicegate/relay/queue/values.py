@@ -123,6 +123,15 @@ class Notes(NamedTuple):
     renewals: int = 0  # of its idempotency key
 
 
+class Refused(NamedTuple):
+    """The requests that intake has refused with one status."""
+
+    status: int
+    requests: int
+    last_at: float
+    detail: str  # of the last
+
+
 @dataclass(frozen=True)
 class FlowState:
     spec: FlowSpec
@@ -138,6 +147,7 @@ class FlowState:
     damage: str = ""  # that any relay has met in the store
     callbacks: int = 0  # that another flow has yet to take
     callback_error: str | None = None
+    refused: Sequence[Refused] = ()  # the latest first
     dispatched: bool = False  # a live relay holds its lease
     counts: Mapping[State, int] = field(default_factory=lambda: dict.fromkeys(STATES, 0))
     # These never fall: "arrived", "released", "duplicate", final states, "attempt:VERDICT".
@@ -341,3 +351,4 @@ class Traffic(NamedTuple):
     released: int
     delivered: int = 0
     failed: int = 0
+    refused: int = 0

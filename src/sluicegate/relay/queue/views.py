@@ -24,7 +24,7 @@ from .records.codec import (
 from .records.flows import FlowRow, find_flows
 from .records.messages import BEHIND, MessageRow, find_messages
 from .records.rotation import IN_LINE
-from .values import FINAL, AttemptRecord, FlowState, Line, Message, Page, State, Traffic
+from .values import FINAL, AttemptRecord, FlowState, Line, Message, Page, Refused, State, Traffic
 
 COUNTED = 1000
 HALTED = "Its body is null."
@@ -197,6 +197,7 @@ def _flow_state(flow: FlowRow, holder: About | None, damage: str) -> FlowState:
         moved_from=flow.settings.moved_from,
         callbacks=tally.callbacks,
         callback_error=tally.callback_error,
+        refused=[Refused(*each) for each in tally.refused],
         dispatched=holder is not None,
         counts=tally.counts,
         totals=tally.totals,

@@ -11,7 +11,11 @@ from ..refusal import Refusal
 from ..templates import EscapeContext, Scope, Template
 from .portable import Portable
 
-_CONTEXTS = {"http.url": EscapeContext.URL, "email.subject": EscapeContext.SUBJECT}
+_CONTEXTS = {
+    "http.url": EscapeContext.URL,
+    "email.subject": EscapeContext.SUBJECT,
+    "handshake": EscapeContext.TEXT,
+}
 
 
 class Rendered(NamedTuple):
@@ -32,6 +36,7 @@ class Renderer(Portable):
         self, sources: Mapping[str, str], namespaces: Mapping[str, str], content_type: str | None
     ) -> None:
         self._content_type = content_type
+        self._mailed = "email.body" in sources
         self._body: Template | None = None
         self.lines: dict[str, Template] = {}
         self.constants: dict[str, str] = {}
@@ -63,7 +68,7 @@ class Renderer(Portable):
         if not self._body:
             return Rendered(lines, None)
         kind = self._content_type or _type_made(self._body, scope.part.content_type)
-        return Rendered(lines, (self._body.render_body(scope, kind), kind))
+        return Rendered(lines, (self._body.render_body(scope, kind, self._mailed), kind))
 
     def _line(self, key: str, scope: Scope) -> str:
         return self.lines[key].render(scope, _CONTEXTS.get(key, EscapeContext.HEADER))

@@ -100,7 +100,8 @@ class Relay:
         undo.push_async_callback(supervisor.close)
 
         intake = Intake(queue, GroupCommit(queue, supervisor.store, bulk_queue, supervisor.queued))
-        posts = IntakeApi(supervisor.flows, intake, self.buffers, supervisor.places.descriptors)
+        descriptors = supervisor.places.descriptors
+        posts = IntakeApi(supervisor.flows, intake, self.buffers, descriptors, supervisor.refusals)
         self._permits = permits = Permits(supervisor.budgets, self.buffers)
         admin = Admin(
             lambda: self.config,
@@ -112,6 +113,7 @@ class Relay:
 
         app = self._application()
         app.router.add_post("/flows/{name}", posts.post)
+        app.router.add_get("/flows/{name}", posts.get)
         app.router.add_post("/budgets/{name}/permits", permits.take)
         app.router.add_post("/budgets/{name}/permits/{id}", permits.report)
         admin_app = self._application() if config.admin_listen else app

@@ -22,6 +22,7 @@ from ..insulation.places import Places
 from ..insulation.processes import Processes
 from ..insulation.turns import Turns
 from ..intake.callbacks import Callbacks
+from ..intake.refusals import Refusals
 from ..live_flow import Inlet, LiveFlow, link
 from ..queue import FlowState, Queue
 from ..worker import Worker
@@ -43,6 +44,7 @@ class Supervisor:
         self.budgets: dict[str, tuple[Budget, Throttle]] = {}
         self._delivering: dict[str, LiveFlow] = {}
         self._callbacks = Callbacks(queue, self.store, self.flows, self.queued)
+        self.refusals = Refusals()
         self._leases = Worker()  # a write that is stuck must not cost the lease
         self._queue = queue
         self._clock = clock
@@ -106,6 +108,7 @@ class Supervisor:
         await self._lead()
         await self._read_states(None)
         await self._callbacks.passed_on()
+        await self.refusals.write(self._queue, self.store)
         for dispatcher in self._dispatchers.values():
             dispatcher.poke()
 
@@ -124,6 +127,8 @@ class Supervisor:
         self._processes.close()
         for live in self._delivering.values():
             await live.destination.close()
+        with suppress(StoreUnavailable):
+            await self.refusals.write(self._queue, self.store)
         with suppress(StoreUnavailable):
             await self.store.call(self._budgets.close)
         self.store.close()
@@ -221,6 +226,7 @@ class Supervisor:
                 self._moved.discard(name)
 
     async def _sweep(self) -> None:
+        await self.refusals.write(self._queue, self.store)
         while await self.store.call(self._queue.sweep):
             pass
 

@@ -18,8 +18,14 @@ __all__ = ["Shaped", "Shaper", "shaper_of"]
 
 def shaper_of(flow: Flow, flows: Mapping[str, Flow] = {}) -> Shaper:
     """`flows` must hold those that its `to` leads to."""
-    steps = Steps(*(getattr(flow, name) for name in Steps._fields))
-    arguments = steps._replace(split=dict(flow.split or {})), renderer_of(flow)
+    settings = {name: getattr(flow, name, None) for name in Steps._fields}
+    settings["split"] = flow.split.model_dump() if flow.split else {}
+    settings["mailed"] = _mails(flow, flows)
+    arguments = Steps._make(settings.values()), renderer_of(flow)
     if flow.to:
         return Branching(*arguments, {name: shaper_of(flows[name], flows) for name in flow.to})
     return Shaper(*arguments)
+
+
+def _mails(flow: Flow, flows: Mapping[str, Flow]) -> bool:
+    return bool(flow.email) or any(_mails(flows[name], flows) for name in flow.to)

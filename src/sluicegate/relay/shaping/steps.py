@@ -35,6 +35,7 @@ class Steps(NamedTuple):
     max_parts: int
     max_body: int
     handling_sources: Mapping[str, str]
+    mailed: bool
 
 
 class Shaper(Portable):
@@ -42,6 +43,7 @@ class Shaper(Portable):
 
     def __init__(self, flow: Steps, renderer: Renderer) -> None:
         self.arguments = flow, renderer
+        self._mailed = flow.mailed
         self.max_body = flow.max_body
         namespaces = flow.namespaces
 
@@ -169,7 +171,7 @@ class Shaper(Portable):
             kind = kind or self._type_made(self._template, request.content_type)
             blank = not body or media.is_null(body, request.content_type)
             seen = Part(None, "", request.headers, request.query) if blank else request
-            body = self._template.render_body(Scope(seen), kind)
+            body = self._template.render_body(Scope(seen), kind, self._mailed)
         elif kind is None:
             return request
         elif media.charset_of(request.content_type) not in (None, "utf-8", media.charset_of(kind)):

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jsonpath import JSONPath, JSONPathEnvironment, JSONPathError, JSONPathMatch
+from jsonpath.filter import BaseExpression, IntegerLiteral
 from jsonpath.function_extensions import Match
+from jsonpath.parse import Parser
 from jsonpath.selectors import Filter
+from jsonpath.stream import TokenStream
 
 from ..documents import deadline, media
 from ..documents.large_json import read_json, write_json
@@ -33,12 +36,35 @@ class _Pattern(Match):
         return bool(find(value, timeout=deadline.left(), concurrent=True))
 
 
+class _Parser(Parser):
+    def parse_integer_literal(self, stream: TokenStream) -> BaseExpression:
+        """The library reads it as a float, which makes a long id equal to its neighbours."""
+        text = stream.current().value
+        literal = super().parse_integer_literal(stream)
+        return IntegerLiteral(value=int(text)) if text.lstrip("-").isdigit() else literal
+
+
 class _Environment(JSONPathEnvironment):
+    parser_class = _Parser
     max_recursion_depth = media.MAX_DEPTH + 1
 
     def setup_function_extensions(self) -> None:
         super().setup_function_extensions()
         self.function_extensions |= {"match": _Pattern("fullmatch"), "search": _Pattern("search")}
+
+    def getitem(self, obj: Any, key: Any) -> Any:
+        """The library would slice a string into its characters."""
+        return () if isinstance(obj, str) else super().getitem(obj, key)
+
+    def _eq(self, left: object, right: object) -> bool:
+        """Inside an array or an object, the library takes true for 1."""
+        if not super()._eq(left, right):
+            return False
+        if type(left) is list and type(right) is list:
+            return all(map(self._eq, left, right))
+        if isinstance(left, dict) and isinstance(right, dict):
+            return all(self._eq(value, right[name]) for name, value in left.items())
+        return True
 
     def is_truthy(self, obj: object) -> bool:
         deadline.step()

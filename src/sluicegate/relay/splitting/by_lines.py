@@ -1,4 +1,4 @@
-"""Cuts text into its lines."""
+"""Cuts text into its lines, or a CSV file into its records."""
 
 import re
 from collections.abc import Iterator
@@ -11,6 +11,9 @@ from ..templates.escaping.contexts import EscapeContext, context_for
 from .base import Piece, text_of
 
 _LINE = re.compile(r"[^\r\n]+")
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_CELL = rf'(?: *+{_QUOTED} *+|(?! *+")[^,;\t\r\n]*+)'
+_RECORD = re.compile(rf"\ufeff?{_CELL}(?:[,;\t]{_CELL})*+(?![^\r\n])")
 _JSON_LINE = re.compile(r'^[ \t]*+(?:\{\s*+["}]|\[\s*+["{\[])', re.M)
 
 
@@ -22,7 +25,8 @@ class ByLines:
         text = text_of(whole)
         content_type = _line_type(whole.content_type, text)
         number, counted = 1, 0
-        for found in _LINE.finditer(text):
+        plain = content_type == media.JSON or '"' not in text
+        for found in _LINE.finditer(text) if plain else _records(text, media.is_csv(content_type)):
             line = found[0].lstrip("\ufeff")  # files joined end to end keep their marks
             deadline.step()
             if not line or line.isspace():
@@ -32,6 +36,27 @@ class ByLines:
                 counted = found.start()
                 _check_line(line, number)
             yield line.encode(), content_type
+
+
+def _records(text: str, is_csv: bool) -> Iterator[re.Match[str]]:
+    """Text of another type is CSV for as long as its quoted cells sit in rows like the others."""
+    position, width = 0, 0
+    while found := _LINE.search(text, position):
+        if found[0].count('"') % 2:
+            record = _RECORD.match(text, found.start())
+            if record and (is_csv or _width(record[0]) >= max(width, 2)):
+                found = record
+            elif not is_csv:
+                yield from _LINE.finditer(text, position)
+                return
+        width = width or _width(found[0])
+        position = found.end()
+        yield found
+
+
+def _width(record: str) -> int:
+    outside_quotes = re.sub(_QUOTED, "", record)
+    return 1 + max(map(outside_quotes.count, ",;\t"))
 
 
 def _line_type(content_type: str, text: str) -> str:

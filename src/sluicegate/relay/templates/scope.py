@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..documents import media
+from ..documents.forms import parse_form
 from ..documents.json import Document, parse_json, quote
 from ..documents.xml import Element, decode_document, parse_xml
 from ..part import Part
@@ -41,12 +42,12 @@ class Scope(Document):
     makes one when it is read.
     """
 
-    __slots__ = ("_json", "_text", "_xml", "part", "roots")
+    __slots__ = ("_form", "_json", "_text", "_xml", "part", "roots")
 
     def __init__(self, part: Part, roots: Mapping[str, Any] | None = None) -> None:
         self.part, self.roots = part, roots or {}
         self._text: str | None = None
-        self._json = ABSENT
+        self._json = self._form = ABSENT
         self._xml: Element | None = None
 
     def root(self, name: str) -> Any:
@@ -56,6 +57,10 @@ class Scope(Document):
             return value() if callable(value) else value
         if name in ("json", "body") and self.part.body:
             return self.json if name == "json" else self.text
+        if name == "form" and self.part.body:
+            if self._form is ABSENT:
+                self._form = parse_form(self.part.body, self.part.content_type)
+            return self._form
         if name == "headers":
             return Headers(without_credentials(self.part.headers))
         return without_credentials(self.part.query) if name == "query" else ABSENT

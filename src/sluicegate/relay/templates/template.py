@@ -20,7 +20,7 @@ from .velocity.run import Run
 from .velocity.values import Unresolved
 
 _WITHHELD = "may be a credential, and those are left out of $headers and $query."
-_OF_A_PART = {"body", "json", "xpath()", "headers", "query"}
+_OF_A_PART = {"body", "json", "xpath()", "form", "headers", "query"}
 _LOOKS = (
     (
         re.compile(r'\{\s*".*|\{.*\}|\[\s*([\[{"\d\ufffc,-].*|(true|false|null).*)?\]', re.S),
@@ -37,6 +37,7 @@ class _Compiled:
         self._execute = execute
         self.reads = names.reads
         self.reads_part = bool((names.used - names.assigned) & _OF_A_PART)
+        self.reads_body = bool((names.used - names.assigned) & (_OF_A_PART - {"headers", "query"}))
         self.reads_parts = "parts" in names.used
         self._withheld = [n for fields in self.reads.values() for n in fields if is_credential(n)]
         self._changes_values = names.changes_values
@@ -121,12 +122,14 @@ class Template(_Compiled):
             self._checked.add(into)
         return text
 
-    def render_body(self, scope: Scope, content_type: str) -> bytes:
+    def render_body(self, scope: Scope, content_type: str, mailed: bool = False) -> bytes:
         """The result as bytes that `content_type` is true of."""
         if self.is_body and content_type == scope.part.content_type:
             return scope.part.body or b""
         into = context_for(content_type)
-        text = self.render(scope, into)
+        text = self.render(
+            scope, EscapeContext.SHEET if mailed and into is EscapeContext.CSV else into
+        )
         declared = declared_encoding(text) if into is EscapeContext.XML else None
         codec = media.codec_for(media.charset_of(content_type) or declared or "utf-8")
         errors = "xmlcharrefreplace" if into is EscapeContext.XML else "strict"

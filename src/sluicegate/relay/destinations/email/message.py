@@ -33,6 +33,7 @@ class MailMaker:
         # Only the flow file can ask for HTML: a sender's own markup is shown as text.
         stated = made or flow.content_type or ""
         self._subtype = "html" if stated.lower().startswith("text/html") else "plain"
+        self._writes_csv = media.is_csv(made or (not flow.split and flow.template and stated) or "")
         self._from = formataddr((email.from_.display_name, email.from_.addr_spec))
         self._to = ",\r\n ".join(formataddr((one.display_name, one.addr_spec)) for one in email.to)
 
@@ -64,7 +65,9 @@ class MailMaker:
 
     def _set_body(self, mail: EmailMessage, body: bytes, content_type: str, name: str) -> None:
         media_type = media.media_type(content_type)
-        if _READABLE.fullmatch(media_type) or media.is_untyped(content_type):
+        readable = _READABLE.fullmatch(media_type) or media.is_untyped(content_type)
+        as_file = self._writes_csv and media.is_csv(content_type)
+        if readable and not as_file:
             with suppress(Refusal):
                 text = Scope(Part(body, content_type)).text
                 if "\0" not in text:
@@ -75,7 +78,8 @@ class MailMaker:
             media_type = "application/octet-stream"
         name += mimetypes.guess_extension(media_type) or ".bin"
         mail.set_content(f"The message is attached as {name}.")
-        return mail.add_attachment(body, *media_type.split("/"), filename=name)
+        charset = {"charset": media.charset_of(content_type) or "utf-8"} if as_file else {}
+        return mail.add_attachment(body, *media_type.split("/"), filename=name, params=charset)
 
 
 def _as_header(text: str) -> str:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 import aiohttp
+from yarl import URL
 
 from ....clock import Clock
 from ....replies import Advice, read_reply
@@ -22,7 +23,7 @@ from ..base import LARGE, WHOLE_REPLY, Confirm, Lapsed, Parcel, Result, Unsent, 
 from ..oauth import Tokens
 from ..refresh_token import Vault
 from ..scrub import Scrubber, explain
-from ..session import MAX_READ, open_session, read_start
+from ..session import MAX_READ, basic, open_session, read_start
 from .exchange import Confirming, Exchange, Stopped
 from .reply_rules import ReplyRules
 from .request import RequestMaker
@@ -38,10 +39,13 @@ class HttpDestination:
         self._timeout = http.timeout.total_seconds()
         self._requests = RequestMaker(flow, http)
         self._scrub = Scrubber(flow.token, flow.secret, http.secret, *self._requests.secrets)
+        self._proxy = http.proxy.get_secret_value() if http.proxy else None
+        if self._proxy and (login := URL(self._proxy)).password:
+            self._scrub.hide(login.password, basic(login.user or "", login.password))
         self._signer = standard_signer(http.secret.get_secret_value()) if http.secret else None
         self._tls = ssl.create_default_context(cafile=http.ca_file) if http.ca_file else None
         self._tokens = http.oauth and Tokens(
-            http.oauth, http.ca_file, self._timeout, self._scrub, clock, vault
+            http.oauth, http.ca_file, self._timeout, self._scrub, clock, vault, self._proxy
         )
         self._rules = ReplyRules(http.replies) if http.replies else None
         self._whole = WHOLE_REPLY if flow.on_delivered or flow.on_dead else 0
@@ -79,7 +83,7 @@ class HttpDestination:
 
     async def _send(self, exchange: Exchange, parcel: Parcel) -> Result:
         session = self._session = self._session or open_session(
-            self._tls, self._timeout, Confirming
+            self._tls, self._timeout, self._proxy, Confirming
         )
         url, headers, body = exchange.request
         response, text = None, bytearray()

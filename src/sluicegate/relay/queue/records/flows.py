@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from ..engines.base import Db, Row
 from ..load import Load
-from ..values import STATES, FlowSpec, State, Trouble, UnknownFlow
+from ..values import STATES, FlowSpec, Refused, State, Trouble, UnknownFlow
 from .codec import NEVER, SECOND, encode, storable
 from .lines import LINE_COLUMNS, LineRow
 
 FLOW_COLUMNS = "id, name, budget, holder, revision, sweep_at, settings, tally"
+_LONGEST_DETAIL = 400
 FROM_THE_FILE = [each.name for each in fields(FlowSpec) if each.name not in ("name", "budget")]
 
 
@@ -67,6 +68,7 @@ class Tally:
     callbacks: int = 0
     callback_tail: int = 0
     callback_error: str | None = None
+    refused: Sequence[Sequence[Any]] = ()
 
 
 class FlowRow:
@@ -86,7 +88,7 @@ class FlowRow:
         self.trouble = Trouble(*tally.trouble) if tally.trouble else None
         self.lines: dict[str, LineRow] = {}
         self.touched: dict[str, LineRow] = {}
-        self.arrived = self.released = self.delivered = self.failed = 0
+        self.arrived = self.released = self.delivered = self.failed = self.refused = 0
 
     def row(self) -> Row:
         tally, load = self.tally, self.load
@@ -124,6 +126,14 @@ class FlowRow:
 
     def count(self, total: str, amount: int = 1) -> None:
         self.tally.totals[total] = self.tally.totals.get(total, 0) + amount
+
+    def note_refused(self, refused: Refused) -> None:
+        others = [each for each in self.tally.refused if each[0] != refused.status]
+        before = sum(each[1] for each in self.tally.refused if each[0] == refused.status)
+        detail = storable(refused.detail[:_LONGEST_DETAIL])
+        latest = refused._replace(requests=before + refused.requests, detail=detail)
+        self.tally.refused = [latest, *others]
+        self.refused += refused.requests
 
     def read_lines(self, db: Db, keys: Iterable[str]) -> None:
         missing = [key for key in dict.fromkeys(keys) if key not in self.lines]

@@ -19,7 +19,7 @@ EXPIRED = "It expired before it could be delivered."
 OUTDATED = "A newer message came while this one was being sent, or after it had ended."
 
 _ADDED_TO = ("bytes", "claims", "attempts", "failures")
-_TRAFFIC = ("arrived", "released", "delivered", "failed")
+_TRAFFIC = ("arrived", "released", "delivered", "failed", "refused")
 
 
 class UnitOfWork:
@@ -134,7 +134,7 @@ class UnitOfWork:
     def save(self) -> None:
         for flow in self.flows.values():
             self.save_lines(flow)
-            if flow.arrived or flow.released or flow.delivered or flow.failed:
+            if flow.arrived or flow.released or flow.delivered or flow.failed or flow.refused:
                 self._save_traffic(flow)
             if (row := flow.row()) != flow.stored:
                 self.db.run(
@@ -188,10 +188,10 @@ class UnitOfWork:
         same = "CASE WHEN t.second = excluded.second THEN 1 ELSE 0 END"
         sums = ", ".join(f"{name} = excluded.{name} + t.{name} * {same}" for name in _TRAFFIC)
         self.db.run(
-            "INSERT INTO queue_traffic AS t VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (flow, slot)"
-            f" DO UPDATE SET second = excluded.second, {sums}",
+            "INSERT INTO queue_traffic AS t VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+            f" ON CONFLICT (flow, slot) DO UPDATE SET second = excluded.second, {sums}",
             *(flow.id, second % TRAFFIC_SECONDS, second),
-            *(flow.arrived, flow.released, flow.delivered, flow.failed),
+            *(flow.arrived, flow.released, flow.delivered, flow.failed, flow.refused),
         )
 
 

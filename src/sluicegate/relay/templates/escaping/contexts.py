@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from ...documents import media
 from . import text
+from .cells import CsvEscaper, SheetEscaper
 from .html import HtmlEscaper
 
 
@@ -16,6 +17,8 @@ class EscapeContext(Enum):
     JSON_LINES = text.JsonLinesEscaper
     XML = text.XmlEscaper
     HTML = HtmlEscaper
+    CSV = CsvEscaper
+    SHEET = SheetEscaper
     FORM = text.FormEscaper
     URL = text.UrlEscaper
     HEADER = text.HeaderEscaper
@@ -33,4 +36,6 @@ def context_for(content_type: str) -> EscapeContext:
         return EscapeContext.HTML
     if kind.endswith(("/xml", "+xml")):
         return EscapeContext.XML
+    if media.is_csv(kind):
+        return EscapeContext.CSV
     return EscapeContext.FORM if kind == media.FORM else EscapeContext.TEXT

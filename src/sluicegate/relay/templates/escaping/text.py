@@ -6,7 +6,7 @@ from functools import lru_cache
 from urllib.parse import quote as percent_encode
 
 from ...documents.json import SURROGATE, parse_json, quote
-from ...documents.xml import parse_xml
+from ...documents.xml import DOCTYPE, parse_xml
 from ...refusal import Refusal
 
 RESULT = "The template's result"
@@ -121,7 +121,9 @@ CHARACTER_DATA = r"[^<&]++|&(?![#\w]*+\Z)"
 UNFINISHED_ENTITY = re.compile(r"&[#\w]*+\Z")
 
 _XML_COMPLETE = re.compile(
-    rf"(?>{CHARACTER_DATA}|<!--.*?-->|<!\[CDATA\[.*?]]>|<\?.*?\?>|<(?![!?]){_TAG_INSIDE}>)*+", re.S
+    rf"(?>{CHARACTER_DATA}|<!--.*?-->|<!\[CDATA\[.*?]]>|<\?.*?\?>|<(?![!?]){_TAG_INSIDE}>"
+    rf"|{DOCTYPE})*+",
+    re.S,
 )
 _XML_TAG = re.compile(rf"<(?![!?]){_TAG_INSIDE}")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -225,27 +227,29 @@ class UrlEscaper(FormEscaper):
 
 
 class HeaderEscaper(Escaper):
-    what = "header"
     forbidden = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
     def escape(self, text: str) -> str:
-        refuse_any(self.forbidden, text, f"a {self.what}")
+        refuse_any(self.forbidden, text, "a header")
         return text
 
     def finish(self) -> str:
-        text = _one_line(super().finish(), self.what)
+        text = _one_line(super().finish(), "header")
         if self.forbidden.search(text):
-            raise Refusal(422, f"A {self.what} cannot hold a line break or a control character.")
-        self.check(text)
-        return text
-
-    def check(self, text: str) -> None:
+            raise Refusal(422, "A header cannot hold a line break or a control character.")
         if text != text.strip(" \t"):
             raise Refusal(422, "A header cannot start or end with a blank. Use .trim().")
+        return text
 
 
-class SubjectEscaper(HeaderEscaper):
-    what = "subject"
+class SubjectEscaper(Escaper):
+    """A subject is only read by people, so no mail is worth losing over it."""
 
-    def check(self, text: str) -> None:
-        """A subject can be sent as encoded words, which keep its blanks."""
+    def finish(self) -> str:
+        text = super().finish()
+        if HeaderEscaper.forbidden.search(text):
+            lines = (line.strip(" \t") for line in HeaderEscaper.forbidden.split(text))
+            text = " ".join(filter(None, lines))
+        if len(encoded := text.encode()) > MAX_LINE:
+            return encoded[: MAX_LINE - 3].decode(errors="ignore") + "…"
+        return text

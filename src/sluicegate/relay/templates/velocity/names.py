@@ -18,7 +18,7 @@ _COMPARED = 100  # names, and letters of each, so that looking for a near one st
 class Names:
     def __init__(self, source: str, namespaces: Namespaces, roots: tuple[str, ...]) -> None:
         self.namespaces = namespaces
-        self.roots = ["body", "json", "headers", "query", *roots, *FUNCTIONS]
+        self.roots = ["body", "json", "form", "headers", "query", *roots, *FUNCTIONS]
         # The links after which a name may hold hyphens: $headers.X-Id, $reply.headers.X-Id.
         self.to_headers = {root: [Member(Constant("headers"))] for root in roots}
         self.to_headers["headers"] = []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ...documents.forms import Field
 from ...documents.json import dump_json
 from ...refusal import Refusal
 from ..escaping.text import Escaper, Unwritable
@@ -253,7 +254,8 @@ class Foreach:
     otherwise: Block
 
     def execute(self, run: Run) -> None:
-        over = self.over.evaluate(run)
+        if type(over := self.over.evaluate(run)) is Field:
+            over = [over]
         if not (is_null(over) or isinstance(over, Selection | dict | list)):
             raise Refusal(422, f"#foreach cannot loop over {self.source}, which is not a list.")
         if not over:

@@ -41,6 +41,7 @@ CREATE INDEX queue_lines_in_trouble ON queue_lines (flow, blocked_until) WHERE t
 
 ALTER TABLE queue_traffic ADD COLUMN delivered BIGINT NOT NULL DEFAULT 0;  -- attempts
 ALTER TABLE queue_traffic ADD COLUMN failed    BIGINT NOT NULL DEFAULT 0;  -- all other attempts
+ALTER TABLE queue_traffic ADD COLUMN refused   BIGINT NOT NULL DEFAULT 0;  -- requests, at intake
 
 -- What `dedupe` has seen.
 CREATE TABLE queue_seen (

@@ -1,0 +1,23 @@
+"""Cuts a CSV file into one JSON object for each row."""
+
+import json
+from collections.abc import Iterator
+
+from ..documents import media
+from ..documents.tables import records
+from ..part import Part
+from .base import Piece, text_of
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+class ByCsv:
+    name = "the split into rows"
+    reads: str | None = media.CSV
+
+    def __init__(self, delimiter: str | None = None, header_row: int | None = None) -> None:
+        self._settings = delimiter, header_row
+
+    def __call__(self, whole: Part) -> Iterator[Piece]:
+        for record in records(text_of(whole), *self._settings):
+            yield _encode(record).encode(), media.JSON
