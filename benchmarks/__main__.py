@@ -15,6 +15,7 @@ ALL = (
     "accuracy",
     "llm",
     "throughput",
+    "proxy",
     "backlog",
     "flows",
     "handling",

@@ -40,6 +40,26 @@ def forwarder(destination, listener):
     serve(listener, post, with_session)
 
 
+def reverse_proxy(upstream, listener):
+    """Passes on the method, path, headers and body, and limits nothing."""
+    session = None
+
+    async def with_session(app):
+        nonlocal session
+        connector, jar = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
+        async with aiohttp.ClientSession(connector=connector, cookie_jar=jar) as session:
+            yield
+
+    async def call(request):
+        headers, url = request.headers.copy(), upstream + request.raw_path
+        del headers["Host"]
+        body = await request.read()
+        async with session.request(request.method, url, headers=headers, data=body) as reply:
+            return web.Response(status=reply.status, headers=reply.headers, body=await reply.read())
+
+    serve(listener, call, with_session)
+
+
 def huey_task(destination):
     huey = SqliteHuey(filename="huey.db", fsync=True, results=False, timeout=60)
     url, thread = urlsplit(destination), threading.local()

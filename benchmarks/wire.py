@@ -133,17 +133,17 @@ class Sent(NamedTuple):
         return len(self.labels) / (self.ended - self.began)
 
 
-def send(urls, seconds, senders=50, size=1024, headers=lambda number: ""):
-    """Each sender posts to one of `urls`, a message at a time. Every answer must be a 202."""
+def send(urls, seconds, senders=50, size=1024, headers=lambda number: "", expected="202"):
+    """Each sender posts to one of `urls`, a message at a time. Every answer is `expected`."""
     labels, began = [], time.monotonic()
 
     async def sender(url):
         loop = asyncio.get_running_loop()
         closed, outcome = loop.create_future(), "The connection was dropped."
 
-        def post(transport, status="202", answer=b""):
+        def post(transport, status=expected, answer=b""):
             nonlocal outcome
-            if status != "202" or time.monotonic() > began + seconds:
+            if status != expected or time.monotonic() > began + seconds:
                 outcome = status, answer
                 transport.close()
                 return
@@ -159,7 +159,7 @@ def send(urls, seconds, senders=50, size=1024, headers=lambda number: ""):
         )
         post(transport)
         await closed
-        assert outcome[0] == "202", outcome
+        assert outcome[0] == expected, outcome
 
     async def crowd():
         targets = itertools.islice(itertools.cycle(map(urlsplit, urls)), senders)

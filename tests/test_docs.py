@@ -35,7 +35,7 @@ def test_each_flow_file_on_a_page_loads(page, tmp_path):
     for text in blocks(page, "toml"):
         (tmp_path / "sluicegate.toml").write_text(text)
         config = load_config(tmp_path / "sluicegate.toml", secrets=False)
-        assert config.flows or config.budgets
+        assert config.flows or config.budgets or config.proxies
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

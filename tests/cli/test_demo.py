@@ -3,8 +3,8 @@ import subprocess
 import pytest
 
 from sluicegate.cli.demo import play
-from sluicegate.cli.demo.judge import LOOKED_UP, THROTTLED, faults_in
-from sluicegate.cli.demo.script import ALERTS, PRODUCTS, Event
+from sluicegate.cli.demo.judge import ANSWERS, LOOKED_UP, THROTTLED, faults_in
+from sluicegate.cli.demo.script import ALERTS, CALLS, PRODUCTS, Event
 from tests.support.cli import COMMAND, environment
 
 RIGHT = [
@@ -16,6 +16,8 @@ RIGHT = [
     *(Event(0, "lookups", "arrived", address) for address in LOOKED_UP),
     *(Event(0, "lookups", "throttled", refusal) for refusal in THROTTLED),
     Event(0, "lookups", "skipped", "example.com"),
+    *(Event(n // 2 * 10.1, "calls", "arrived", call) for n, call in enumerate(CALLS)),
+    *(Event(0, "calls", "answered", answer) for answer in ANSWERS),
 ]
 
 
@@ -28,7 +30,7 @@ def test_the_demo_plays_in_plain_lines_and_leaves_nothing_behind(tmp_path):
         text=True,
     )
     assert (ran.returncode, ran.stderr) == (0, "")
-    assert ran.stdout.count("arrived    ") == 12 + 3 + 3 + 4
+    assert ran.stdout.count("arrived    ") == 12 + 3 + 3 + 4 + 5
     assert "Your lookup for [192.0.2.3] was throttled." in ran.stdout
     assert "\x1b" not in ran.stdout
     assert list(tmp_path.iterdir()) == []
@@ -50,6 +52,7 @@ def test_the_demo_fails_when_a_limit_is_set_too_high(cli, monkeypatch):
         ("products", PRODUCTS[1], 9.9),
         ("pairs", PRODUCTS[2], 9.9),
         ("pairs", PRODUCTS[1], 10.05),
+        ("calls", CALLS[2], 9.9),
     ],
 )
 def test_the_judge_names_an_arrival_at_the_wrong_time(lane, text, at):

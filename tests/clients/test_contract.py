@@ -15,6 +15,7 @@ import pytest
 
 from sluicegate import StoreUnavailable, Throttle, Throttled
 from sluicegate.clients._bodies import ahead
+from sluicegate.clients._bodies import aiohttp as aiohttp_bodies
 from tests.support.api import HANG_UP, Api
 
 REFUSED = (429, {"Retry-After": "30"}, "slow down")
@@ -252,7 +253,7 @@ async def test_a_body_that_unpacks_to_far_more_is_not_unpacked_to_be_read(
 async def test_a_stream_is_not_waited_for(
     client_for, api, throttle, status, content_type, monkeypatch
 ):
-    monkeypatch.setattr(ahead, "PATIENCE", 60)
+    set_patience(monkeypatch, 60)
     returned, in_time = threading.Event(), []
 
     def late():
@@ -280,7 +281,7 @@ async def test_a_refusal_that_trickles_without_end_is_handed_over(client_for, ap
 async def test_a_small_body_that_goes_silent_is_handed_over_with_no_timeout_set(
     client_for, api, throttle, status, then, monkeypatch
 ):
-    monkeypatch.setattr(ahead, "PATIENCE", 0.05)
+    set_patience(monkeypatch, 0.05)
     returned, in_time = threading.Event(), []
 
     def stalling():
@@ -302,7 +303,7 @@ async def test_a_small_body_that_goes_silent_is_handed_over_with_no_timeout_set(
 async def test_a_refusal_whose_body_stalls_is_read_by_its_status(
     client_for, api, throttle, monkeypatch
 ):
-    monkeypatch.setattr(ahead, "PATIENCE", 0.05)
+    set_patience(monkeypatch, 0.05)
     resent = threading.Event()
     api.script = [(429, {"Retry-After": "30"}, (b" " for _ in iter(resent.wait, True)))]
     assert await client_for(throttle).send(api.url) == (200, "ok")
@@ -509,3 +510,8 @@ async def test_a_wrong_cost_from_a_function_sends_and_spends_nothing(client_for,
 async def test_a_limit_in_place_of_a_throttle_is_refused(client_for):
     with pytest.raises(TypeError, match='Throttle\\("5/s"\\)'):
         client_for("5/s")
+
+
+def set_patience(monkeypatch, seconds):
+    for module in (ahead, aiohttp_bodies):
+        monkeypatch.setattr(module, "PATIENCE", seconds)

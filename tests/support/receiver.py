@@ -78,7 +78,9 @@ class Receiver(LoopbackServer):
         self.call(drop())
 
     async def _start(self):
-        server = web.Server(self._handle, access_log=None, handler_cancellation=True)
+        server = web.Server(
+            self._handle, access_log=None, handler_cancellation=True, auto_decompress=False
+        )
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await self._runner.setup()
         context = self._tls and self._tls.server_context()

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click.shell_completion import get_completion_class
 
-from .commands import control, run, send, serve, status
+from .commands import control, proxy, run, send, serve, status
 from .demo import demo
 from .exits import explained
 
@@ -47,6 +47,7 @@ def completion(shell: str) -> None:
         serve.init,
         serve.check,
         serve.serve,
+        proxy.proxy,
         send.send,
         send.preview,
         status.status,

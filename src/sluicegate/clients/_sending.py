@@ -11,7 +11,7 @@ from .. import Permit, StoreUnavailable, Throttle
 from .._core.arguments import Cost, Estimate
 from ..clock import Alarm
 from ..permit import RequestPermit
-from ..replies import Advice, read_reply
+from ..replies import Advice, read_reply, worth_resending
 from ..sources import source_of
 from ._bodies.ending import Bill, Ending
 
@@ -19,7 +19,6 @@ Request = TypeVar("Request")
 Reply = TypeVar("Reply", bound=Any)
 
 RESENDS = 3
-_IDEMPOTENT = frozenset({"GET", "HEAD", "PUT", "DELETE", "OPTIONS", "TRACE", "QUERY"})
 
 # Servers hang up on a connection that stays silent, some within a few seconds.
 _LONGEST_SILENCE = 1.0
@@ -204,14 +203,8 @@ class Throttler(Generic[Request]):
             resends -= 1
 
     def would_resend(self, exchange: _Exchange, reply: Any, advice: Advice) -> bool:
-        """A 503 can come from a gateway after the work was done."""
-        return (
-            self._resends > 0
-            and advice.verdict == "slow_down"
-            and advice.resend
-            and exchange.replayable
-            and (exchange.status(reply) != 503 or exchange.method in _IDEMPOTENT)
-        )
+        again = self._resends > 0 and exchange.replayable
+        return again and worth_resending(advice, exchange.status(reply), exchange.method)
 
     def will_wait(self, seconds: float) -> bool:
         return self._wait is None or seconds <= self._wait

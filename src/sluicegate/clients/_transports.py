@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic
 from .. import Throttle
 from .._calls.decorator import is_async
 from .._core.arguments import Cost, Estimate
-from ._bodies.choice import worth_reading
+from ..replies import worth_reading
 from ._bodies.ending import Bill, Ending
 from ._bodies.httpx import AsyncStream, Stream, already_read, stand_in, unpacked
 from ._sending import RESENDS, AsyncExchange, Departure, Exchange, Reply, Request, Throttler

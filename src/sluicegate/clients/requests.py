@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import Throttle
 from .._core.arguments import Cost, Estimate
-from ._bodies.choice import worth_reading
+from ..replies import worth_reading
 from ._bodies.ending import Bill, Ending
 from ._packages import needs
 from ._sending import RESENDS, Departure, Throttler

@@ -15,6 +15,7 @@ from .refusal import Refusal
 from .templates import EscapeContext, Scope, Template
 
 _SHOWN = 60
+_COST_DIGITS = 12
 
 
 class Handler:
@@ -72,3 +73,10 @@ def read_not_before(text: str) -> tuple[float, float]:
 def _digest(text: str) -> str:
     """An empty value is the same as no other, or all that lack a field would become one."""
     return text and hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def read_cost(text: str) -> int:
+    digits = (text := text.strip()).removesuffix(".0")
+    if digits.isascii() and digits.isdigit() and len(digits) <= _COST_DIGITS and int(digits):
+        return int(digits)
+    raise Refusal(422, f"The cost must be a whole number from 1, but it is {text[:40]!r}.")

@@ -77,3 +77,13 @@ def until_room(quotas: Iterable[Quota]) -> float | None:
 def longest(times: Iterable[float | None]) -> float | None:
     known = [seconds for seconds in times if seconds is not None]
     return min(max(known), LONGEST_PAUSE) if known else None
+
+
+IDEMPOTENT = frozenset({"GET", "HEAD", "PUT", "DELETE", "OPTIONS", "TRACE", "QUERY"})
+
+
+def worth_resending(advice: Advice, status: int, method: str) -> bool:
+    """A 503 can come from a gateway after the work was done."""
+    return (
+        advice.verdict == "slow_down" and advice.resend and (status != 503 or method in IDEMPOTENT)
+    )

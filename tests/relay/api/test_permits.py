@@ -24,7 +24,7 @@ async def report(relay, id, **fields):
 
 
 def waiting(relay):
-    return relay.relay._supervisor.budgets["b"][1].status().waiting
+    return relay.relay._supervisor.services.budgets["b"][1].status().waiting
 
 
 async def test_a_permit_is_given_until_the_limit_and_then_refused_with_a_time(tmp_path):

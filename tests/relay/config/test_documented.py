@@ -30,6 +30,7 @@ SECTIONS = {
     "`dedupe`": (config.Dedupe, {"by": "$body"}),
     "`oauth`": (config.OAuth, OAUTH),
     "`tls`": (config.Tls, {"cert": "a", "key": "b"}),
+    "`[proxies.NAME]`": (config.Proxy, {"limit": "1/s", "upstream": "http://127.0.0.1"}),
     "`[budgets.NAME]`": (config.Budget, {"limit": "1/s"}),
 }
 

@@ -87,7 +87,7 @@ def test_faults_are_reported_together():
         (FLOW + 'overall = "9 tokens/s"', 'flows.a.cost: "9 tokens/s" counts tokens. Write cost'),
         (FLOW + "cost = 6", 'flows.a.cost: "5/10s" could never admit a cost of 6.'),
         (FLOW + "cost = 0", "flows.a.cost: must be a whole number from 1"),
-        (FLOW + 'keys.vip = "9/s"', "flows.a.keys: no message has a key"),
+        (FLOW + 'keys.vip = "9/s"', "flows.a.keys: nothing has a key"),
         (FLOW + 'verify = "github"', "flows.a.secret: is missing"),
         (FLOW + 'verify = "other"', 'flows.a.verify: must be "standard", "github", '),
         (FLOW + "split = {}", "flows.a.split: write exactly one of"),

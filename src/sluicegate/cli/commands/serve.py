@@ -49,6 +49,8 @@ def check(path: Path, as_json: bool) -> None:
         say(line)
     flows, budgets = counted(len(config.flows), "flow"), counted(len(config.budgets), "budget")
     say("")
+    if count := len(config.proxies):
+        flows += f", {count:,} {'proxy' if count == 1 else 'proxies'}"
     say(f"{path} is valid: {flows} and {budgets}.")
 
 

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from .script import ALERTS, PERIOD, PRODUCTS, Event
+from .script import ALERTS, CALLS, PERIOD, PRODUCTS, Event
 
 LOOKED_UP = ["192.0.2.1", "192.0.2.2", "192.0.2.5", "192.0.2.6"]
+ANSWERS = [f"The answer to {call}" for call in CALLS]
 THROTTLED = [f"Your lookup for [192.0.2.{number}] was throttled." for number in (3, 4)]
 
 
@@ -41,6 +42,9 @@ def faults_in(events: Sequence[Event]) -> Iterator[str]:
         ("lookups: the addresses", sorted(texts("lookups")), LOOKED_UP),
         ("lookups: the refusals", texts("lookups", "throttled"), THROTTLED),
         ("lookups: the entities skipped", texts("lookups", "skipped"), ["example.com"]),
+        ("calls: the calls", sorted(texts("calls")), CALLS),
+        ("calls: the periods between a call and the next but one", spans("calls", 2), [1, 1, 1]),
+        ("calls: the answers", sorted(texts("calls", "answered")), ANSWERS),
     ]
     for what, found, right in checks:
         if found != right:

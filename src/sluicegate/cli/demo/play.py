@@ -17,7 +17,7 @@ from ... import Throttle
 from ...relay.config import parse_config
 from ...relay.queue import Queue, open_queue
 from ...relay.server.app import Relay
-from .script import ALERTS, BATCHES, LIMITS, flow_file
+from .script import ALERTS, BATCHES, CALLS, LIMITS, flow_file
 from .timeline import Timeline
 
 LONGEST_SECONDS = 26
@@ -41,6 +41,7 @@ async def play(timeline: Timeline) -> None:
             async with asyncio.timeout(LONGEST_SECONDS):
                 await asyncio.gather(
                     _look_up(session, f"http://127.0.0.1:{http_port}/lookups", timeline),
+                    *(_call(session, relay.proxy_urls["calls"], each, timeline) for each in CALLS),
                     _send(session, relay.url, queue, timeline),
                 )
 
@@ -61,6 +62,11 @@ async def _send(session: aiohttp.ClientSession, url: str, queue: Queue, timeline
         await post("alerts", {"title": title})
     while any(flow.counts["queued"] + flow.counts["sending"] for flow in queue.flows().values()):
         await asyncio.sleep(0.1)
+
+
+async def _call(session: aiohttp.ClientSession, url: str, text: str, timeline: Timeline) -> None:
+    async with session.post(url, data=text) as response:
+        timeline.add("calls", "answered" if response.ok else "failed", await response.text())
 
 
 async def _look_up(session: aiohttp.ClientSession, url: str, timeline: Timeline) -> None:
@@ -102,8 +108,8 @@ class _Receivers:
         return runner.addresses[0][1], mail.sockets[0].getsockname()[1]
 
     async def _handle_request(self, request: web.BaseRequest) -> web.Response:
-        self._timeline.add(request.path.strip("/"), "arrived", await request.text())
-        return web.Response()
+        self._timeline.add(request.path.strip("/"), "arrived", text := await request.text())
+        return web.Response(text=f"The answer to {text}")
 
     async def handle_DATA(self, server: SMTP, session: object, envelope: Envelope) -> str:
         mail = message_from_bytes(envelope.original_content or b"")

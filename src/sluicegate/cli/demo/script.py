@@ -8,16 +8,19 @@ LIMITS = {
     "products": "1/10s",
     "pairs": "2/10s",
     "lookups": "2/5000ms first-call",
+    "calls": "2/10s",
 }
 STORIES = {
     "alerts": "12 messages at once, each mailed on its own",
     "products": "one XML document, split into 3 products",
     "pairs": "the same document, two products at a time",
     "lookups": "the library, on batches that never wait",
+    "calls": "5 callers at once, each answered through the proxy",
 }
 
 ALERTS = [f"Alert {number}" for number in range(1, 13)]
 PRODUCTS = [f"<product>{number}</product>" for number in (1, 2, 3)]
+CALLS = [f"Call {number}" for number in range(1, 6)]
 # Seconds to wait before each batch, and its entities.
 BATCHES = [
     (0.0, ["192.0.2.1", "example.com", "192.0.2.2", "192.0.2.3"]),
@@ -25,7 +28,7 @@ BATCHES = [
     (4.0, ["192.0.2.5", "192.0.2.6"]),
 ]
 
-Kind = Literal["installed", "arrived", "halted", "skipped", "throttled", "failed"]
+Kind = Literal["installed", "arrived", "answered", "halted", "skipped", "throttled", "failed"]
 
 
 class Event(NamedTuple):
@@ -50,6 +53,10 @@ def flow_file(http_port: int, smtp_port: int) -> str:
     )
     return f"""
         listen = "127.0.0.1:0"
+
+        [proxies.calls]
+        limit = "{LIMITS["calls"]}"
+        upstream = "http://127.0.0.1:{http_port}/calls"
 
         [flows.alerts]
         limit = "{LIMITS["alerts"]}"

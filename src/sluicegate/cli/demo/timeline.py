@@ -13,7 +13,13 @@ from rich.text import Text
 from ..output.terminal import console, say, table, text
 from .script import LIMITS, STORIES, Event, Kind
 
-_COLOURS = {"alerts": "cyan", "products": "green", "pairs": "magenta", "lookups": "yellow"}
+_COLOURS = {
+    "alerts": "cyan",
+    "products": "green",
+    "pairs": "magenta",
+    "lookups": "yellow",
+    "calls": "blue",
+}
 _CELLS_A_SECOND = 2
 _CELLS = 23 * _CELLS_A_SECOND
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from ...relay.admin.reasons import duration
 from ...relay.admin.reports import (
+    CallsReport,
     FlowReport,
     MessagePage,
     MessageReport,
@@ -29,8 +30,44 @@ _COLOURS = {
 def status_view(report: StatusReport | FlowReport) -> RenderableType:
     if isinstance(report, FlowReport):
         return _flow_view(report)
-    if not report.flows:
+    views = [_flows_view(report)] if report.flows else []
+    views += [_calls_view("PROXY", report.proxies)] if report.proxies else []
+    views += [_calls_view("BUDGET", report.budgets)] if report.budgets else []
+    if not views:
         return "There are no flows. Add one to the flow file."
+    return Group(*[each for view in views for each in ("", view)][1:])
+
+
+def _calls_view(heading: str, reports: list[CallsReport]) -> RenderableType:
+    rows, notes = [], []
+    for one in reports:
+        room, mean = one.keys[0], one.waited / max(one.admitted, 1)
+        rows.append(
+            (one.name, ", ".join(one.limits), room.remaining, one.last_minute, one.waiting,
+             f"{mean:.2f} s", one.throttled, one.refusals)
+        )  # fmt: skip
+        if not one.served:
+            notes.append(f"{one.name}: No relay is serving it.")
+        if room.paused:
+            notes.append(
+                f"{one.name}: The upstream asked for a pause, with {duration(room.paused)} left."
+            )
+        if one.failed_at and (ago := (datetime.now(UTC) - one.failed_at).total_seconds()) < 3600:
+            notes.append(f"{one.name}: A call failed {duration(max(ago, 0))} ago. {one.failure}")
+    headings = (
+        heading,
+        "LIMIT",
+        "LEFT",
+        "A MINUTE",
+        "WAITING",
+        "MEAN WAIT",
+        "THROTTLED",
+        "REFUSED",
+    )
+    return Group(table(headings, rows), *([""] if notes else []), *map(text, notes))
+
+
+def _flows_view(report: StatusReport) -> RenderableType:
     rows = [
         (
             flow.name,

@@ -15,13 +15,15 @@ from ...relay.config import Address, Config, Verbatim
 HIDDEN = "(hidden)"
 
 _SIZES = ("max_body", "max_bytes")
-_ADDRESSES = ("url", "server", "token_url", "store")
+_ADDRESSES = ("url", "upstream", "server", "token_url", "store")
 
 
 def settings_of(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = _shown("", config)
     settings["admin_listen"] = settings["admin_listen"] or settings["listen"]
-    for table in (*settings["flows"].values(), *settings["budgets"].values()):
+    for table in (
+        one for kind in ("flows", "budgets", "proxies") for one in settings[kind].values()
+    ):
         table["margin"] = table["margin"] or "a quarter of the period, at most 1s"
     for flow in settings["flows"].values():
         if not flow["secret"]:

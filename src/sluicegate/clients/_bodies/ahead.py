@@ -9,12 +9,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
-from ...replies import LARGEST_BODY
+from ...replies import LARGEST_BODY, PATIENCE
 
 if TYPE_CHECKING:
     import asyncio
-
-PATIENCE = 1.0  # seconds, after which a body that is still coming is taken for a stream
 
 
 class _Ahead:

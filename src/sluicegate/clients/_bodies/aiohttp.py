@@ -9,8 +9,7 @@ from typing import Any
 
 from aiohttp import ClientResponse, StreamReader
 
-from ...replies import LARGEST_BODY
-from . import ahead
+from ...replies import LARGEST_BODY, PATIENCE
 from .ending import Ending
 
 
@@ -24,7 +23,7 @@ async def peek(reply: ClientResponse) -> bytes:
 async def _fill(content: Any) -> None:
     """Wait until a body has ended, or until as much has come as is read or as aiohttp will hold."""
     most = min(LARGEST_BODY, content.get_read_buffer_limits()[1])
-    patience = asyncio.timeout(ahead.PATIENCE)
+    patience = asyncio.timeout(PATIENCE)
     try:
         async with patience:
             while not (content.is_eof() or content.exception()) and content.total_bytes <= most:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from operator import attrgetter
 from typing import get_args
 
 from prometheus_client import generate_latest
@@ -13,15 +14,34 @@ from prometheus_client.registry import Collector
 
 from ...replies import Verdict
 from ..queue import FINAL, WAITING, FlowState
-from .reports import FlowReport, Reason
+from .reports import CallsReport, Reason, StatusReport
 
 # A counter that is absent until its first count would not be seen to rise.
 _REFUSALS = (400, 401, 403, 404, 408, 413, 415, 422, 429, 503)
+_OF_CALLS: list[
+    tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[CallsReport], float]]
+] = [
+    (GaugeMetricFamily, "served", "1 if a live relay serves it.", attrgetter("served")),
+    (GaugeMetricFamily, "waiting", "Callers who are waiting.", attrgetter("waiting")),
+    (GaugeMetricFamily, "in_flight", "Calls that have not ended.", attrgetter("in_flight")),
+    (
+        GaugeMetricFamily,
+        "remaining",
+        "What the busiest key has left.",
+        lambda r: r.keys[0].remaining,
+    ),
+    (CounterMetricFamily, "admitted", "Permits given.", attrgetter("admitted")),
+    (CounterMetricFamily, "waited_seconds", "The time that those waited.", attrgetter("waited")),
+    (CounterMetricFamily, "throttled", "Callers who got no permit.", attrgetter("throttled")),
+    (CounterMetricFamily, "refusals", "The upstream's refusals.", attrgetter("refusals")),
+    (CounterMetricFamily, "failures", "Calls with no whole answer.", attrgetter("failures")),
+]
 
 
 @dataclass
 class Metrics(Collector):
-    flows: Sequence[tuple[FlowReport, FlowState]]
+    status: StatusReport
+    flows: Mapping[str, FlowState]
     now: float
 
     def render(self) -> bytes:
@@ -53,8 +73,8 @@ class Metrics(Collector):
             finished := counter("finished", "Messages that reached a final state.", "state"),
             attempts := counter("attempts", "Attempts at delivery.", "verdict"),
         )
-        for report, flow in self.flows:
-            name = report.name
+        for report in self.status.flows:
+            name, flow = report.name, self.flows[report.name]
             for each, count in report.counts.items():
                 messages.add_metric([name, each], count)
             for reason in get_args(Reason):
@@ -85,6 +105,16 @@ class Metrics(Collector):
             for verdict in get_args(Verdict):
                 attempts.add_metric([name, verdict], flow.totals.get(f"attempt:{verdict}", 0))
         yield from families
+        yield from self._calls()
+
+    def _calls(self) -> Iterator[Metric]:
+        reports = [("proxy", each) for each in self.status.proxies]
+        reports += [("budget", each) for each in self.status.budgets]
+        for kind, name, text, read in _OF_CALLS:
+            family = kind(f"sluicegate_calls_{name}", text, labels=["kind", "name"])
+            for label, report in reports:
+                family.add_metric([label, report.name], read(report))
+            yield family
 
     def _until(self, moment: datetime) -> float:
         return max(0, moment.timestamp() - self.now)

@@ -21,6 +21,7 @@ from ..config import Config, Flow
 from ..queue import REPLAYABLE, WAITING, FlowState, State, open_queue
 from ..refusal import Refusal
 from .activity import activity
+from .calls import calls_reports
 from .forecast import Forecast, summary
 from .metrics import Metrics
 from .reports import (
@@ -63,11 +64,8 @@ class Operations:
     # Looking
 
     def status(self) -> StatusReport:
-        """How every flow stands."""
-        forecast = self._forecast()
-        return StatusReport(
-            now=moment(forecast.now), flows=[forecast.flow(name) for name in self._listed(forecast)]
-        )
+        """How every flow, proxy and budget stands."""
+        return self._status(self._forecast())
 
     def flow(self, flow: str) -> FlowReport:
         """How one flow stands: its backlog, why that waits, and when it will clear."""
@@ -116,10 +114,9 @@ class Operations:
         )
 
     def metrics(self) -> bytes:
-        """Prometheus metrics for every flow."""
+        """Prometheus metrics for every flow, proxy and budget."""
         forecast = self._forecast()
-        reports = [(forecast.flow(name), forecast.flows[name]) for name in self._listed(forecast)]
-        return Metrics(reports, forecast.now).render()
+        return Metrics(self._status(forecast), forecast.flows, forecast.now).render()
 
     # Steering
 
@@ -233,6 +230,11 @@ class Operations:
         if flow is not None and flow not in forecast.flows:
             raise Refusal(404, _no_such_flow(flow, self._listed(forecast)))
         return forecast
+
+    def _status(self, forecast: Forecast) -> StatusReport:
+        proxies, budgets = calls_reports(self.config, self._queue, self._budgets)
+        flows = [forecast.flow(name) for name in self._listed(forecast)]
+        return StatusReport(now=moment(forecast.now), flows=flows, proxies=proxies, budgets=budgets)
 
     def _listed(self, forecast: Forecast) -> list[str]:
         """The file's flows in its order, then those that have left it but not the store."""

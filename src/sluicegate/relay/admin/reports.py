@@ -94,11 +94,47 @@ class FlowReport(Report):
     refused: list[RefusedReport] = Field(description="By status, the latest first.")
 
 
+class RoomReport(Report):
+    """What is left of one key's limits."""
+
+    key: str
+    waiting: int
+    remaining: int = Field(description="How much could be spent now.")
+    retry_after: float = Field(description="Seconds until there is room, or 0.")
+    paused: float = Field(description="Seconds left of a pause that the upstream asked for.")
+
+
+class CallsReport(Report):
+    """A proxy, or a budget that gives permits. The totals are of all relays, ever."""
+
+    name: str
+    served: bool = Field(description="Whether a live relay serves it.")
+    budget: str
+    limits: list[str]
+    overall: list[str]
+    last_minute: int = Field(description="The calls that were admitted in the last minute.")
+    waiting: int = Field(description="The callers who are waiting now.")
+    longest_wait: float = Field(description="Seconds for which the first of them has waited.")
+    in_flight: int = Field(description="A proxy's calls that have left and not yet ended.")
+    admitted: int = Field(description="Permits given. A call that is resent takes another.")
+    waited: float = Field(description="The seconds that those waited, together.")
+    throttled: int = Field(description="Callers who got no permit in time.")
+    refusals: int = Field(description="Replies that said to slow down or to hold.")
+    failures: int = Field(description="Calls to which the upstream gave no whole answer.")
+    failed_at: datetime | None = Field(description="The last of those that a live relay met.")
+    failure: str | None = Field(description="What went wrong then.")
+    keys: list[RoomReport] = Field(
+        description="The keys with the most callers waiting, or else the last one used."
+    )
+
+
 class StatusReport(Report):
-    """Every flow."""
+    """Every flow, proxy and budget."""
 
     now: datetime
     flows: list[FlowReport]
+    proxies: list[CallsReport]
+    budgets: list[CallsReport]
 
 
 class ActivityReport(Report):

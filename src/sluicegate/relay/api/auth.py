@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from ..config import Budget, Flow, is_loopback
+from ..config import Budget, Flow, Proxy, is_loopback
 from ..refusal import Refusal
 from .schemes import Event, Signed, same, scheme_of
 
@@ -57,6 +57,14 @@ def check_token(table: Flow | Budget, headers: Mapping[str, str], query: Mapping
         raise NoToken(401, f"This needs a token. Send it as Authorization: Bearer TOKEN, {ways}.")
     if not any(same(token, table.token.get_secret_value()) for token in tokens):
         raise Refusal(401, "The token is wrong.")
+
+
+def check_caller(proxy: Proxy, headers: Mapping[str, str], header: str) -> None:
+    if proxy.token is None:
+        if not proxy.public:
+            _refuse_web_pages(headers)
+    elif not same(headers.get(header, ""), proxy.token.get_secret_value()):
+        raise Refusal(401, f"The proxy's token is missing or wrong. Send it as {header}: TOKEN.")
 
 
 def verify_signature(flow: Flow, request: Signed) -> Event:

@@ -132,6 +132,10 @@ class Body:
 
     def _reserve(self, more: int, size: int) -> None:
         self._check_size(size)
+        self.reserve(more)
+
+    def reserve(self, more: int) -> None:
+        size = self._reserved + more
         room = max(MOST_BUFFERED, self._most) + (_ROOM_FOR_SMALL if size <= _SMALL else 0)
         if self._buffers.used + more > room and (
             self._buffers.without_the_fullest(but=self._turns) + more > min(ROOM_FOR_OTHERS, room)
@@ -145,7 +149,7 @@ class Body:
             raise too_large(self._most)
 
 
-def _unpacked(packed: bytes, coding: str) -> Iterator[bytes]:
+def _unpacked(packed: bytes, coding: str = "gzip") -> Iterator[bytes]:
     """In short steps. One read of a GzipFile can go through millions of empty members."""
     # RFC 9110 puts zlib's header before deflate's data, and notes that some senders leave it out.
     wrapped = packed[0] & 0x0F == 8 and int.from_bytes(packed[:2]) % 31 == 0

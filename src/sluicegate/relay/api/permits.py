@@ -14,49 +14,41 @@ from typing import Any
 
 from aiohttp import web
 
-from ... import Permit, Throttle, Throttled
+from ... import Permit
+from ..callers import LiveBudget
 from ..config import Budget
 from ..part import valid_key
 from ..refusal import Refusal
 from . import auth
 from .bodies import Body, Buffers
+from .hang_ups import HangUps
 
 LONGEST_WAIT = 300
-MOST_WAITING = 10_000
 _LARGEST_REQUEST = 64 * 2**10
 _LARGEST_REPORT = 2**20
-_GLANCE_SECONDS = 0.25
 _NONCE, _CHECK = 12, 6
 
 
 class Permits:
-    def __init__(self, budgets: Mapping[str, tuple[Budget, Throttle]], buffers: Buffers) -> None:
+    def __init__(
+        self, budgets: Mapping[str, LiveBudget], buffers: Buffers, hang_ups: HangUps
+    ) -> None:
         self._budgets = budgets
         self._buffers = buffers
+        self._hang_ups = hang_ups
         self._held: dict[str, Permit] = {}  # until a report, or the end of the margin
-        self._waiting: set[asyncio.Task[Permit]] = set()
-
-    def stop_waiting(self) -> None:
-        for waiter in self._waiting:
-            waiter.cancel()
 
     async def take(self, request: web.Request) -> web.Response:
         """POST /budgets/NAME/permits"""
-        budget, throttle, fields = await self._read(
+        (budget, throttle, callers), fields = await self._read(
             request, _LARGEST_REQUEST, "key", "cost", "wait"
         )
         key, cost, wait = fields.get("key", ""), fields.get("cost", 1), fields.get("wait", 0)
         valid_key(key)
         if type(wait) not in (int, float) or not 0 <= wait <= LONGEST_WAIT:
             raise Refusal(422, f"wait: must be a number of seconds from 0 to {LONGEST_WAIT}.")
-        if len(self._waiting) >= MOST_WAITING:
-            raise Refusal(503, "Too many requests are waiting for permits. Try again.", 1)
-        try:
-            permit = await self._wait(request, throttle, key, cost, wait)
-        except Throttled as throttled:
-            raise Refusal(429, str(throttled), throttled.retry_after) from None
-        except (ValueError, TypeError) as error:
-            raise Refusal(422, str(error)) from None
+        with self._hang_ups.cancelling(request):
+            permit = await callers.admit(throttle, key, cost, wait)
 
         id = _new_id(budget, key)
         self._held[id] = permit
@@ -65,7 +57,7 @@ class Permits:
 
     async def report(self, request: web.Request) -> web.Response:
         """POST /budgets/NAME/permits/ID"""
-        budget, throttle, fields = await self._read(
+        (budget, throttle, callers), fields = await self._read(
             request, _LARGEST_REPORT, "status", "headers", "body"
         )
         id, status, headers = request.match_info["id"], fields.get("status"), fields.get("headers")
@@ -81,16 +73,17 @@ class Permits:
         ]
         body = fields.get("body", "")
         text = body if isinstance(body, str) else json.dumps(body)
-        paused = await throttle.aobserve(status, pairs, key, text)
+        if paused := await throttle.aobserve(status, pairs, key, text):
+            callers.count("refusals")
         self._release(id, True)
         return web.json_response({"paused": paused})
 
     async def _read(
         self, request: web.Request, largest: int, *known: str
-    ) -> tuple[Budget, Throttle, dict[str, Any]]:
+    ) -> tuple[LiveBudget, dict[str, Any]]:
         if (served := self._budgets.get(request.match_info["name"])) is None:
             raise Refusal(404, "There is no budget of this name. Declare it as [budgets.NAME].")
-        auth.precheck(served[0], request.headers)
+        auth.precheck(served.budget, request.headers)
         with Body(self._buffers, request, largest) as reader:
             body = await reader.read()
         try:
@@ -99,30 +92,7 @@ class Permits:
             raise Refusal(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(fields, dict) or not set(fields) <= set(known):
             raise Refusal(422, f"The body must be a JSON object with only {', '.join(known)}.")
-        return *served, {name: value for name, value in fields.items() if value is not None}
-
-    async def _wait(
-        self, request: web.Request, throttle: Throttle, key: str, cost: Any, wait: float
-    ) -> Permit:
-        """A caller that hangs up leaves the line, and spends nothing."""
-
-        async def enter() -> Permit:
-            return await throttle.permit(key, cost, wait).__aenter__()
-
-        waiter = asyncio.create_task(enter())
-        self._waiting.add(waiter)
-        try:
-            while not waiter.done() and request.transport:
-                await asyncio.wait([waiter], timeout=_GLANCE_SECONDS)
-        finally:
-            self._waiting.remove(waiter)
-            left = waiter.cancel() or waiter.cancelled()
-        if not left:
-            permit = waiter.result()
-            if request.transport:
-                return permit
-            await permit.acancel()
-        raise Refusal(503, "The relay is stopping. Try again.", 1)
+        return served, {name: value for name, value in fields.items() if value is not None}
 
     def _release(self, id: str, returned: bool) -> None:
         if permit := self._held.pop(id, None):

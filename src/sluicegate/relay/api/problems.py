@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
 from http import HTTPStatus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ... import StoreUnavailable
+from ..._db.faults import StoreDamaged
 from ..refusal import Refusal
 from .auth import NoToken
 
@@ -37,8 +39,9 @@ def problem(refusal: Refusal) -> web.Response:
     return response
 
 
-@web.middleware
-async def problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def problems(
+    request: web.Request, handler: Handler, on_damage: Callable[[StoreDamaged], object]
+) -> web.StreamResponse:
     """Answer every error in the one form."""
     try:
         return await handler(request)
@@ -47,6 +50,8 @@ async def problems(request: web.Request, handler: Handler) -> web.StreamResponse
         error.__traceback__ = None
         if isinstance(error, Refusal):
             return problem(error)
+        if isinstance(error, StoreDamaged):
+            on_damage(error)
         return problem(NO_STORE)
     except web.HTTPMethodNotAllowed as error:
         allowed = error.headers["Allow"]

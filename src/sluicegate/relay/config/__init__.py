@@ -3,8 +3,10 @@
 from .compiled import reply_condition
 from .destinations import Email, Http, OAuth, ReplyRule
 from .errors import ConfigError
+from .limited import Budget
 from .load import load_config, parse_config
-from .model import Batch, Budget, Config, Dedupe, Flow, Tls
+from .model import Batch, Config, Dedupe, Flow, Tls
+from .proxies import Proxy
 from .secrets import Verbatim
 from .senders import Hmac, Respond, Split
 from .values import Address, is_loopback
@@ -21,6 +23,7 @@ __all__ = [
     "Hmac",
     "Http",
     "OAuth",
+    "Proxy",
     "ReplyRule",
     "Respond",
     "Split",

@@ -3,46 +3,50 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from ..handling import read_not_before, read_priority
+from ..handling import read_cost, read_not_before, read_priority
 from ..refusal import Refusal
 from ..splitting import splitter
 from ..templates import Condition, EscapeContext, Template, context_for
 from .compiled import reply_condition
+from .limited import Budget, LimitedTable
 from .links import faults_in_links
-from .model import Config, Flow, LimitedTable
+from .model import Config, Flow
+from .proxies import ROOTS, Proxy
 from .secrets import reveal
 from .urls import READS_PART
 
 
 def faults_across(config: Config) -> Iterator[str]:
-    tables: dict[str, LimitedTable] = {
+    tables: dict[str, Flow | Proxy | Budget] = {
         f"budgets.{name}": one for name, one in config.budgets.items()
     }
     tables |= {f"flows.{name}": one for name, one in config.flows.items()}
+    tables |= {f"proxies.{name}": one for name, one in config.proxies.items()}
     yield from _disagreements(tables)
     yield from faults_in_links(config.flows)
     for where, table in tables.items():
         if isinstance(table, Flow):
             yield from (f"{where}.{fault}" for fault in _steps_that_fail(table))
+        listen = config.listen
+        if isinstance(table, Proxy):
+            listen = table.listen or listen
+            yield from (f"{where}.{fault}" for fault in _faults_of_proxy(table))
         internal = isinstance(table, Flow) and table.internal
-        if not (table.guarded or table.public or internal or config.listen.loopback):
+        if not (table.guarded or table.public or internal or listen.loopback):
             fix = "token or secret" if isinstance(table, Flow) else "token"
             yield (
-                f"{where}: anyone who reaches {config.listen} could use it. "
-                f"Add {fix}, or public = true."
+                f"{where}: anyone who reaches {listen} could use it. Add {fix}, or public = true."
             )
         if (token := reveal(table.token)) and token == reveal(config.admin_token):
             yield f"{where}.token: is also admin_token, which opens everything. Give it its own."
 
 
 def _steps_that_fail(flow: Flow) -> Iterator[str]:
-    costs = flow.cost if isinstance(flow.cost, dict) else {"": flow.cost}
     sources = {"template": flow.template, "key": flow.key, "handshake": flow.handshake}
-    sources |= flow.destination_sources()
-    sources |= {f"cost.{name}".rstrip("."): one for name, one in costs.items() if type(one) is str}
+    sources |= flow.destination_sources() | flow.cost_sources()
     steps: dict[str, Callable[[], object]] = {
         key: partial(_try_template, flow, key, source)
         for key, source in sources.items()
@@ -56,6 +60,33 @@ def _steps_that_fail(flow: Flow) -> Iterator[str]:
         steps[key] = partial(_try_handling, flow, key, source)
     for number, rule in enumerate(flow.http.replies if flow.http else ()):
         steps[f"http.replies.{number}.when"] = partial(reply_condition, rule.when)
+    return _that_fail(steps)
+
+
+def _faults_of_proxy(proxy: Proxy) -> Iterator[str]:
+    steps: dict[str, Callable[[], object]] = {
+        key: partial(_try_for_proxy, proxy, key, source) for key, source in proxy.sources().items()
+    }
+    for number, rule in enumerate(proxy.replies):
+        steps[f"replies.{number}.when"] = partial(reply_condition, rule.when)
+    yield from _that_fail(steps)
+    if proxy.adds_a_credential and not (proxy.guarded or proxy.public):
+        yield (
+            "token: is missing, and any program on this machine could use the credential that "
+            "this proxy adds. Add token, or public = true."
+        )
+
+
+def _try_for_proxy(proxy: Proxy, key: str, source: str) -> None:
+    if key.startswith("headers."):
+        return _compile_secret(source, {}, ROOTS).check(EscapeContext.HEADER)
+    template = Template(source, None, *ROOTS)
+    if key == "key" and proxy.keys and template.reads_credential:
+        raise ValueError("is made from a credential, so keys cannot name it. Read another field.")
+    return _try_constant(key, template.constant)
+
+
+def _that_fail(steps: Mapping[str, Callable[[], object]]) -> Iterator[str]:
     for key, compile_step in steps.items():
         try:
             compile_step()
@@ -65,12 +96,16 @@ def _steps_that_fail(flow: Flow) -> Iterator[str]:
 
 def _try_handling(flow: Flow, key: str, source: str) -> None:
     constant = Template(source, flow.namespaces).constant
-    if constant is None:
-        return
-    if key in ("supersede", "dedupe.by"):
+    if constant is not None and key in ("supersede", "dedupe.by"):
         raise ValueError('is the same for every message. Read the message, as in "$json.id".')
+    _try_constant(key, constant)
+
+
+def _try_constant(key: str, text: str | None) -> None:
+    readers = {"priority": read_priority, "not_before": read_not_before, "cost": read_cost}
     try:
-        (read_priority if key == "priority" else read_not_before)(constant.strip())
+        if text is not None and (read := readers.get(key.partition(".")[0])):
+            read(text.strip())
     except Refusal as refusal:
         raise ValueError(refusal.detail.removeprefix(f"{key} ")) from None
 
@@ -78,7 +113,7 @@ def _try_handling(flow: Flow, key: str, source: str) -> None:
 def _try_template(flow: Flow, key: str, source: str) -> None:
     roots = ["parts"] if flow.batch and key.startswith(("http.", "email.")) else []
     if key.startswith(("http.url", "http.headers.")):
-        template = _compile_secret(source, flow, roots)
+        template = _compile_secret(source, flow.namespaces, roots)
         if roots and template.reads_part and flow.key is None:
             raise ValueError(
                 "differs from one message to the next, and a batch has only one. Read $parts "
@@ -102,28 +137,31 @@ def _try_template(flow: Flow, key: str, source: str) -> None:
     return None
 
 
-def _compile_secret(source: str, flow: Flow, roots: list[str]) -> Template:
+def _compile_secret(source: str, namespaces: Mapping[str, str], roots: Sequence[str]) -> Template:
     """A credential's own "$" or "#" must not be run as Velocity, or quoted in an error."""
     hint = (
         "A template reads $body, $json, $form, $xpath, $headers or $query. For a plain $ "
         """write \\$ in 'single quotes', or give the value as { env = "NAME" }."""
     )
     try:
-        template = Template(source, flow.namespaces, *roots)
+        template = Template(source, namespaces, *roots)
     except ValueError as error:
         place = re.match(r"line [0-9]+, column [0-9]+: ", str(error))
         raise ValueError(f"{place[0] if place else ''}is not a valid template. {hint}") from None
-    if template.constant is None and not READS_PART.search(source):
+    reads = READS_PART.search(source) or any(
+        re.search(rf"\$!?\{{?{root}\b", source) for root in roots
+    )
+    if template.constant is None and not reads:
         raise ValueError(f'has a "$" or "#" that Velocity would act on. {hint}')
     return template
 
 
-def _disagreements(tables: dict[str, LimitedTable]) -> Iterator[str]:
+def _disagreements(tables: dict[str, Flow | Proxy | Budget]) -> Iterator[str]:
     first: dict[str, str] = {}
     for where, table in tables.items():
         if isinstance(table, Flow) and table.to:
             continue
-        budget = table.budget if isinstance(table, Flow) else table.name
+        budget = table.budget
         other = first.setdefault(budget, where)
         theirs = _terms(tables[other])
         for key, value in _terms(table).items():

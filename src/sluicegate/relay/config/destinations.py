@@ -52,18 +52,37 @@ class ReplyRule(Table):
         return self
 
 
-class Http(Table):
-    url: Annotated[Secret, checked(urls.split_template)]
-    method: Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], Upper] = "POST"
+class HttpClient(Table):
+    """How the relay calls a server, as a flow or as a proxy."""
+
     headers: dict[HeaderName, HeaderValue] = {}
-    body: str | None = None
-    content_type: ContentType | None = None
-    timeout: SomeTime = written("30s")
-    secret: Annotated[Secret, checked(standard_signer)] | None = None
     oauth: OAuth | None = None
     ca_file: CaFile | None = None
     proxy: Annotated[Secret, checked(urls.check_proxy_url)] | None = None
     replies: list[ReplyRule] = []
+
+    def _check_headers(self, key: str, url: str | None, taken: dict[str, str]) -> None:
+        for name in ("content-length", "transfer-encoding", "connection", "expect", "upgrade"):
+            taken[name] = "is set by the relay. Remove it."
+        if url and "@" in urls.split_template(url)[0]:
+            if self.oauth:
+                raise Fault("oauth", f"{key} already has a user and password. Keep one of the two.")
+            taken["authorization"] = f"{key} already has a user and password. Keep one of the two."
+        if self.oauth:
+            taken["authorization"] = "is set by oauth. Keep one of the two."
+        for name in self.headers:
+            if fault := taken.get(name.lower()):
+                raise Fault(f"headers.{name}", fault)
+            taken[name.lower()] = "is given twice. Keep one."
+
+
+class Http(HttpClient):
+    url: Annotated[Secret, checked(urls.split_template)]
+    method: Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], Upper] = "POST"
+    body: str | None = None
+    content_type: ContentType | None = None
+    timeout: SomeTime = written("30s")
+    secret: Annotated[Secret, checked(standard_signer)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -78,21 +97,8 @@ class Http(Table):
 
     @model_validator(mode="after")
     def _one_source_per_header(self) -> Self:
-        taken = dict.fromkeys(
-            ("content-length", "transfer-encoding", "connection", "expect", "upgrade"),
-            "is set by the relay. Remove it.",
-        ) | {"content-type": "is set by content_type. Keep one of the two."}
-        url = reveal(self.url)
-        if url and "@" in urls.split_template(url)[0]:
-            if self.oauth:
-                raise Fault("oauth", "url already has a user and password. Keep one of the two.")
-            taken["authorization"] = "url already has a user and password. Keep one of the two."
-        if self.oauth:
-            taken["authorization"] = "is set by oauth. Keep one of the two."
-        for name in self.headers:
-            if fault := taken.get(name.lower()):
-                raise Fault(f"headers.{name}", fault)
-            taken[name.lower()] = "is given twice. Keep one."
+        taken = {"content-type": "is set by content_type. Keep one of the two."}
+        self._check_headers("url", reveal(self.url), taken)
         return self
 
 

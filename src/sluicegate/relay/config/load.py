@@ -17,6 +17,7 @@ from .checks import faults_across
 from .destinations import Email, Http
 from .errors import ConfigError, Fault, nearest
 from .model import Config, Flow
+from .proxies import Proxy
 from .secrets import Loading
 from .table import Table
 
@@ -36,6 +37,7 @@ _EXPECTED = {
 _EXAMPLES = {
     "limit": '"5/10s"',
     "url": '"https://api.example.com/hook"',
+    "upstream": '"https://api.example.com/v3"',
     "server": '"smtp://mail.example.com:587"',
     "split": '{ xpath = "//item" }',
     "batch": '{ size = 100, wait = "30s" }',
@@ -138,10 +140,12 @@ def _suggest(place: list[str]) -> str:
     steps = iter(above)
     for step in steps:
         table = next(_tables_in(table.model_fields[step].annotation))
-        if step in ("flows", "budgets", "replies"):
+        if step in ("flows", "budgets", "proxies", "replies"):
             next(steps)
     known = keys_of(table)
-    if homes := [home for home, other in _HOMES.items() if key in keys_of(other)]:
+    if table is not Proxy and (
+        homes := [home for home, other in _HOMES.items() if key in keys_of(other)]
+    ):
         return f"It belongs {' or '.join(homes)}."
     if near := nearest(key, known):
         return f'Did you mean "{near}"?'

@@ -16,36 +16,29 @@ from pydantic import (
     model_validator,
 )
 
-from ...limit import Limit
 from ..signatures import standard_signer
 from . import urls
 from .destinations import Email, Http
 from .errors import Fault
-from .secrets import Loading, Secret, Verbatim, checked, reveal
+from .limited import Bearer, Budget, LimitedTable, Spender
+from .proxies import Proxy
+from .secrets import Loading, Secret, Verbatim, reveal
 from .senders import Respond, Split, Verify
 from .table import Table, written
 from .values import (
     ContentType,
-    Cost,
     Count,
     Duration,
     File,
-    Limits,
     Listen,
     Lower,
     Name,
     Names,
-    Priority,
-    Seconds,
     Size,
-    SomeLimits,
     SomeTime,
     matching,
 )
 
-Bearer = Annotated[
-    Secret, checked(matching(r"[!-~]+", "a token is printable ASCII with no spaces."))
-]
 _OF_A_QUEUE = {
     "limit", "overall", "margin", "keys", "key", "cost", "budget", "expire_after", "concurrency",
     "ordered", "max_attempts", "max_queue", "priority", "not_before", "batch", "supersede",
@@ -65,37 +58,9 @@ class Dedupe(Table):
     within: SomeTime = written("1h")
 
 
-class LimitedTable(Table):
-    """What flows and budgets have in common: limits, and who may ask."""
-
-    limit: SomeLimits
-    overall: Limits = ()
-    margin: Seconds | None = None
-    keys: dict[str, SomeLimits] = {}
-    token: Bearer | None = None
-    public: bool = False
-    _name: str = ""
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    @property
-    def guarded(self) -> bool:
-        """Whether a sender must present a credential."""
-        return self.token is not None
-
-
-class Budget(LimitedTable):
-    """A limit that other programs ask for permits from."""
-
-
-class Flow(LimitedTable):
+class Flow(Spender):
     """One with `to` passes its parts on to other flows, and has no limit, queue or destination."""
 
-    key: str | None = None
-    cost: Cost = 1
-    budget: Name = ""
     template: str | None = None
     content_type: ContentType | None = None
     split: Split | None = None
@@ -104,7 +69,6 @@ class Flow(LimitedTable):
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 32
     ordered: bool = False
     max_attempts: Count | None = None
-    priority: Priority = 0
     not_before: str | None = None
     batch: Batch | None = None
     supersede: str | None = None
@@ -189,12 +153,8 @@ class Flow(LimitedTable):
             self._fill(limit=())
         if self.batch:
             self._check_batch(self.batch)
-        if self.keys and self.key is None:
-            raise Fault("keys", 'no message has a key. Add one, such as key = "$json.tenant".')
         self._check_secret()
-        for limits in (self.limit, self.overall, *self.keys.values()):
-            for limit in limits:
-                self.check_cost(limit)
+        self._check_charges()
         if self.email and "concurrency" not in self.model_fields_set:
             self._fill(concurrency=2)
         return self
@@ -231,18 +191,6 @@ class Flow(LimitedTable):
                 raise Fault(
                     "secret", f"{error} For a sender with a scheme of its own, set verify."
                 ) from None
-
-    def check_cost(self, limit: Limit) -> None:
-        """Raises ValueError if this flow's messages could not be charged to `limit`."""
-        if not limit.measure:
-            amount = 1 if isinstance(self.cost, dict) else self.cost
-        elif isinstance(self.cost, dict) and limit.measure in self.cost:
-            amount = self.cost[limit.measure]
-        else:
-            example = f'{{ {limit.measure} = "$json.{limit.measure}" }}'
-            raise Fault("cost", f'"{limit}" counts {limit.measure}. Write cost = {example}.')
-        if isinstance(amount, int) and amount > limit.capacity:
-            raise Fault("cost", f'"{limit}" could never admit a cost of {amount}.')
 
 
 class Tls(Table):
@@ -282,6 +230,7 @@ class Config(Table):
     keep: Duration = written("7d")
     flows: dict[Name, Flow] = {}
     budgets: dict[Name, Budget] = {}
+    proxies: dict[Name, Proxy] = {}
     _path: Path = Path()
 
     @property
@@ -294,6 +243,7 @@ class Config(Table):
         """For each budget, a table that states its limits. All that do state the same."""
         return {
             **self.budgets,
+            **{proxy.budget: proxy for proxy in self.proxies.values()},
             **{flow.budget: flow for flow in self.flows.values() if not flow.to},
         }
 
@@ -311,8 +261,10 @@ class Config(Table):
     def _complete(self) -> Self:
         if self.admin_listen == self.listen and self.listen.port:
             self._fill(admin_listen=None)
-        for name, table in (*self.flows.items(), *self.budgets.items()):
+        for name, table in (*self.flows.items(), *self.budgets.items(), *self.proxies.items()):
             table._name = name
+        for name, proxy in self.proxies.items():
+            proxy._fill(budget=proxy.budget or name)
         led_to = {to for f in self.flows.values() for to in (*f.to, f.on_delivered, f.on_dead)}
         for name, flow in self.flows.items():
             flow._fill(budget=flow.budget or name)

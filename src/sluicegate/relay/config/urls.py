@@ -13,6 +13,7 @@ from yarl import URL
 from .secrets import Verbatim, reveal
 from .values import is_loopback
 
+LIKE_A_TOKEN = re.compile(r"(?=[\w-]*[0-9])(?=[\w-]*[A-Za-z])[\w-]{20}|[A-Za-z0-9]{24}")
 READS_PART = re.compile(r"\$!?\{?(body|json|form|xpath|headers|query|parts)\b")
 
 
@@ -68,6 +69,17 @@ def check_public_url(text: str) -> str:
     if _parse(text, ("https", "http"), "https://relay.example.com/flows/sms").user is not None:
         raise ValueError("Twilio signs it without a user and password. Remove them here.")
     return text
+
+
+def check_upstream(text: str) -> None:
+    _parse(text, ("https", "http"), "https://api.example.com/v3")
+    if re.search(r"[?#]", text):
+        raise ValueError("takes a host and a path only, since each call has its own query.")
+
+
+def holds_a_credential(url: str) -> bool:
+    login, _, path = url.partition("//")[2].partition("/")
+    return "@" in login or bool(LIKE_A_TOKEN.search(path))
 
 
 def check_proxy_url(text: str) -> None:

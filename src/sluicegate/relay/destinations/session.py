@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import socket
 import ssl
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -37,10 +38,11 @@ def open_session(
     connect_timeout: float,
     proxy: str | None,
     request_class: type[aiohttp.ClientRequest] = aiohttp.ClientRequest,
+    open_socket: Callable[[aiohttp.AddrInfoType], socket.socket] = _open_socket,
 ) -> aiohttp.ClientSession:
     """No cookies, no decompression, and once connected no time-out but the caller's."""
     return aiohttp.ClientSession(
-        connector=_Connector(limit=0, ssl=tls or True, socket_factory=_open_socket),
+        connector=_Connector(limit=0, ssl=tls or True, socket_factory=open_socket),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(connect=connect_timeout),
         auto_decompress=False,

@@ -5,18 +5,19 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from ... import StoreUnavailable, Throttle
 from ...clock import Clock
 from ...replies import Advice
+from ..callers import Callers
 from ..live_flow import LiveFlow
 from ..queue import Queue
 from ..worker import Worker
 from .delivery import Delivery
 from .outcomes import Ended
-from .plan import Capacity
+from .plan import Capacity, Waiting
 from .policy import rules_of
 from .round import PendingWrites, Rounds
 
@@ -44,6 +45,7 @@ class Dispatcher:
         self.leading = False
         self.fault: str | None = None  # why its rounds keep failing
         self.resting: float | None = None  # the seconds until it means to look again
+        self._callers: Sequence[Callers] = ()
         self._store = store
         self._clock = clock
         self._rounds = Rounds(queue, clock)
@@ -64,8 +66,11 @@ class Dispatcher:
             self._pending.woken.update(self._flows)
             self.poke()
 
-    def set_flows(self, flows: Iterable[LiveFlow]) -> None:
-        """Dispatch these flows and no others."""
+    def set_flows(self, flows: Iterable[LiveFlow], callers: Sequence[Callers] = ()) -> None:
+        """Dispatch these flows and no others. `callers` spend from the same budget."""
+        self._callers = callers
+        for each in callers:
+            each.outranked = self._rounds.kept_from
         for flow in self._flows.values():
             flow.live = None
         for live in flows:
@@ -133,7 +138,7 @@ class Dispatcher:
         pending, self._pending = self._pending, PendingWrites()
         try:
             deliveries, wait = await self._store.call(
-                partial(self._rounds.run, self._throttle, pending, capacities)
+                partial(self._rounds.run, self._throttle, pending, capacities, self._ahead())
             )
         except Exception:
             self._pending = pending.add(self._pending)
@@ -144,6 +149,14 @@ class Dispatcher:
             flow.deliveries[delivery] = asyncio.create_task(self._deliver(flow, delivery))
             flow.bytes += delivery.head.size
         return wait
+
+    def _ahead(self) -> Waiting | None:
+        if not self._callers:
+            return None
+        ahead: dict[str, int] = {}
+        for key, priority in (waiter for each in self._callers for waiter in each.waiting()):
+            ahead[key] = max(priority, ahead.get(key, priority))
+        return ahead
 
     def _capacities(self) -> Iterator[Capacity]:
         for name, flow in self._flows.items():

@@ -16,9 +16,13 @@ _SHORTEST_WAIT = 0.0005
 _LONGEST_OVERALL_WAIT = 1.0
 _HEAD_START = 0.05  # for a higher priority, over a flow that wakes at the same time
 _MOST_TURNS_OWED = 1024
+_BEHIND_CALLERS = 0.1  # until a line that gave way to them is offered again
 
 Delays = dict[str, dict[str, float]]
 """By flow and key, the seconds for which a line need not be offered."""
+Waiting = Mapping[str, int]
+"""By key, the highest priority of the callers who are waiting."""
+EVERY_KEY = "\0"  # which no key can hold
 
 
 class Capacity(NamedTuple):
@@ -52,6 +56,7 @@ class Turns(NamedTuple):
 
     served: tuple[str, ...] = ()  # flows, the one served last at the end
     first: str | None = None  # the flow whose head waits on an overall limit
+    first_priority: int = 0
     overall_until: float = -math.inf
     owed: Mapping[str, Owed] = {}  # by key
     # While the limit sets the pace, asking for much more than it last gave only adds delay.
@@ -60,6 +65,13 @@ class Turns(NamedTuple):
     def woken(self) -> Turns:
         """The limits may have more room than they had."""
         return self._replace(overall_until=-math.inf, owed={})
+
+    def kept_from(self, key: str, priority: int, now: float) -> float:
+        """The seconds for which the key's next permit is kept for a message of higher priority."""
+        until = self.overall_until if self.first_priority > priority else -math.inf
+        if (owed := self.owed.get(key)) and owed.priority > priority:
+            until = max(until, owed.until)
+        return until + _HEAD_START - now
 
     def place(self, flow: str) -> int:
         if flow == self.first:
@@ -81,8 +93,13 @@ class Plan(NamedTuple):
     turns: Turns
 
 
-def offer(turns: Turns, dues: Sequence[tuple[Capacity, Due]], now: float) -> Offer:
-    """By priority, then one head from each flow in turn, as far as each has the capacity."""
+def offer(
+    turns: Turns, dues: Sequence[tuple[Capacity, Due]], now: float, callers: Waiting | None = None
+) -> Offer:
+    """By priority, then one head from each flow in turn, as far as each has the capacity.
+
+    `callers` is None unless the budget is also a proxy's, or gives permits.
+    """
     by_flow, more = [], False
     for capacity, due in sorted(dues, key=lambda each: turns.place(each[0].flow)):
         by_flow.append(_fitting(due.heads, capacity))
@@ -92,11 +109,16 @@ def offer(turns: Turns, dues: Sequence[tuple[Capacity, Due]], now: float) -> Off
     heads.sort(key=lambda head: -head.priority)
     floors = [due.floor for (_, due) in dues if due.floor is not None and due.heads]
     floor = min(max(floors, default=-math.inf), heads[0].priority if heads else 0)
+    shared = len(dues) > 1 or callers is not None
     offered = Offer(
-        [], defaultdict(dict), more, len(dues) > 1, any(h.priority < floor for h in heads[-1:])
+        [], defaultdict(dict), more, shared, any(h.priority < floor for h in heads[-1:])
     )
     for head in (head for head in heads if head.priority >= floor):
-        if head.key in turns.owed and (delay := turns.owed[head.key].delays(head, now)) > 0:
+        if callers and any(
+            callers.get(k, -math.inf) >= head.priority for k in (head.key, EVERY_KEY)
+        ):
+            offered.delays[head.flow][head.key] = _BEHIND_CALLERS
+        elif head.key in turns.owed and (delay := turns.owed[head.key].delays(head, now)) > 0:
             offered.delays[head.flow][head.key] = delay
         else:
             offered.heads.append(head)
@@ -109,7 +131,8 @@ def plan(turns: Turns, offered: Offer, answers: Sequence[object], now: float) ->
     owed = {key: turn for key, turn in turns.owed.items() if turn.until + _HEAD_START > now}
     granted: list[Head] = []
     refused: dict[str, float] = {}
-    first, overall_wait = None, math.inf
+    first: Head | None = None
+    overall_wait = math.inf
     for head, answer in zip(offered.heads, answers, strict=True):
         if not isinstance(answer, Throttled):
             granted.append(head)
@@ -118,7 +141,7 @@ def plan(turns: Turns, offered: Offer, answers: Sequence[object], now: float) ->
             seconds = max(answer.earliest, _SHORTEST_WAIT)
             if answer.overall:
                 # Its line is not deferred, so this head is the first to be offered next time.
-                first, overall_wait = head.flow, min(seconds, _LONGEST_OVERALL_WAIT)
+                first, overall_wait = head, min(seconds, _LONGEST_OVERALL_WAIT)
                 break
             refused[head.key] = seconds
             # Another flow's cheaper messages would take each slot before this one had enough.
@@ -129,7 +152,8 @@ def plan(turns: Turns, offered: Offer, answers: Sequence[object], now: float) ->
     latest_first = dict.fromkeys(reversed([*turns.served, *(head.flow for head in granted)]))
     after = Turns(
         served=tuple(reversed(latest_first)),
-        first=first,
+        first=first.flow if first else None,
+        first_priority=first.priority if first else 0,
         overall_until=now + overall_wait if first else -math.inf,
         owed=owed,
         per_line=max(len(granted), 1) + 1 if refused else None,

@@ -17,11 +17,12 @@ from ...replies import Advice
 from ..queue import ClaimEnd, Due, Head, Queue
 from .delivery import Delivery
 from .outcomes import Ended, record
-from .plan import Capacity, Delays, Turns, offer, plan
+from .plan import EVERY_KEY, Capacity, Delays, Turns, Waiting, offer, plan
 
 log = logging.getLogger("sluicegate.relay")
 
 _AFTER_A_LOST_CLAIM = 0.05
+_CALLERS_LOOKED_AT = 50
 
 
 @dataclass
@@ -53,7 +54,11 @@ class Rounds:
         self._turns = Turns()
 
     def run(
-        self, throttle: Throttle, pending: PendingWrites, capacities: Sequence[Capacity]
+        self,
+        throttle: Throttle,
+        pending: PendingWrites,
+        capacities: Sequence[Capacity],
+        callers: Waiting | None = None,
     ) -> tuple[list[Delivery], float]:
         """The deliveries to start, and the seconds until another round could admit more."""
         if pending.woken or pending.refunds:
@@ -66,7 +71,9 @@ class Rounds:
         dues = self._record(throttle, pending, capacities) if pending or capacities else []
         now = self._now()
         wait = min([wait, *(due.next_in for due in dues if due.next_in is not None)])
-        offered = offer(self._turns, list(zip(capacities, dues, strict=True)), now)
+        if callers and throttle.overall:
+            callers = _across_keys(throttle, callers)
+        offered = offer(self._turns, list(zip(capacities, dues, strict=True)), now, callers)
         if not (offered.heads or offered.delays):
             return [], wait
         if hopeless := _hopeless(throttle, offered.heads):
@@ -80,6 +87,9 @@ class Rounds:
         if len(deliveries) < len(granted):
             self._turns, again_in = self._turns.woken(), _AFTER_A_LOST_CLAIM
         return deliveries, min(wait - (self._now() - now), again_in)
+
+    def kept_from(self, key: str, priority: int) -> float:
+        return self._turns.kept_from(key, priority, self._now())
 
     def _now(self) -> float:
         return self._clock.monotonic() / 1e6
@@ -153,3 +163,12 @@ def _hopeless(throttle: Throttle, heads: Sequence[Head]) -> list[tuple[Head, str
         except ValueError as error:
             found.append((head, f"The limit has changed: {error}"))
     return found
+
+
+def _across_keys(throttle: Throttle, callers: Waiting) -> Waiting:
+    """A caller whose own key has room is waiting for the overall limit, as every key does."""
+    keys = sorted(callers, key=lambda key: -callers[key])[:_CALLERS_LOOKED_AT]
+    for key, status in zip(keys, throttle.statuses(keys), strict=True):
+        if not (status.paused or any(one.retry_after and not one.overall for one in status.limits)):
+            return {**callers, EVERY_KEY: callers[key]}
+    return callers

@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 from contextlib import suppress
+from typing import Any
 
 _SPARE = 48  # for worker processes, refused senders, and files that are opened later
 _HIGHEST = 2**20  # a hard limit can be "unlimited", which a soft one cannot
@@ -23,6 +24,19 @@ def raise_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+class Counted(socket.socket):
+    """A connection that is in `among` until it is closed."""
+
+    def __init__(self, accepted: socket.socket, among: set[socket.socket]) -> None:
+        super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
+        self._among = among
+        among.add(self)
+
+    def close(self) -> None:
+        self._among.discard(self)
+        super().close()
+
+
 class Descriptors:
     def __init__(self) -> None:
         self.senders: set[socket.socket] = set()  # the connections that are being served
@@ -32,6 +46,10 @@ class Descriptors:
     @property
     def for_senders(self) -> int:
         return self._room() - self.for_deliveries
+
+    def open_for_a_sender(self, address: tuple[Any, ...]) -> socket.socket:
+        """A proxy's connection to its upstream counts as its caller's does."""
+        return Counted(socket.socket(*address[:3]), self.senders)
 
     def divide(self, concurrency: int, delivering: int) -> None:
         """`concurrency` is that of all flows together, which have `delivering` connections now."""

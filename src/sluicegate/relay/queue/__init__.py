@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...clock import Clock
 from .engines.sqlite import SqliteEngine
-from .load import Load
+from .load import Cost, Load
 from .queue import Queue
 from .values import (
     FINAL,
@@ -14,6 +14,8 @@ from .values import (
     Ahead,
     AttemptRecord,
     Callback,
+    Calling,
+    Calls,
     Claim,
     ClaimEnd,
     Conflict,
@@ -54,9 +56,12 @@ __all__ = [
     "Ahead",
     "AttemptRecord",
     "Callback",
+    "Calling",
+    "Calls",
     "Claim",
     "ClaimEnd",
     "Conflict",
+    "Cost",
     "Cut",
     "Draft",
     "Due",

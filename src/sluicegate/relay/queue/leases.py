@@ -11,7 +11,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import StoreUnavailable
 from .engines.base import Db
@@ -36,6 +36,7 @@ class About(NamedTuple):
     flows: Mapping[str, Sequence[str]] = {}  # each one's budget and destination
     faults: Mapping[str, str] = {}  # by budget, why it cannot be dispatched
     damage: str = ""  # that it has met in the store
+    calling: Mapping[str, Sequence[Any]] = {}  # a Calling for each proxy and budget
 
 
 class Leases:

@@ -33,6 +33,8 @@ from .values import (
     REPLAYABLE,
     WAITING,
     Callback,
+    Calling,
+    Calls,
     Claim,
     FlowSpec,
     FlowState,
@@ -146,13 +148,31 @@ class Queue:
                 for refused in by_status.values():
                     work.flows[name].note_refused(refused._replace(last_at=work.now / SECOND))
 
+    def add_calls(self, totals: Mapping[str, Mapping[str, int]]) -> None:
+        rows = sorted((name, *each) for name, own in totals.items() for each in own.items())
+        with self._session.turn_to_write(), self._engine.write(durable=False) as db:
+            db.each(
+                "INSERT INTO queue_calls AS c VALUES (?, ?, ?) ON CONFLICT (name, figure)"
+                " DO UPDATE SET total = c.total + excluded.total",
+                rows,
+            )
+
+    def calls(self) -> Mapping[str, Calls]:
+        """For any proxy or budget, by its table in the flow file."""
+        with self._engine.read() as db:
+            return views.calls(db, self._session.now(db))
+
     def callbacks(self, flow: str) -> list[Callback]:
         """The next few of the flow's outcomes that other flows are to be told of."""
         with self._session.looking_at(flow) as (db, row):
             return callbacks.due(db, row, self._session.now(db)) if row.tally.callbacks else []
 
     def lead(
-        self, budgets: Collection[str], faults: Mapping[str, str] = {}, damage: str = ""
+        self,
+        budgets: Collection[str],
+        faults: Mapping[str, str] = {},
+        damage: str = "",
+        calling: Mapping[str, Calling] = {},
     ) -> set[str]:
         """Renew this relay's lease, and return those of `budgets` that it is to dispatch.
 
@@ -160,9 +180,9 @@ class Queue:
         relays; one that is missing from the answer is handed over once its claims have ended. A
         message left in `sending` by an earlier holder, or by a lost commit, returns to `queued`.
         """
-        about = self._leases.about
-        if (faults, damage) != (about.faults, about.damage):
-            self._leases.about = about._replace(faults=dict(faults), damage=damage)
+        about = self._leases.about._replace(faults=dict(faults), damage=damage, calling=calling)
+        if about != self._leases.about:
+            self._leases.about = about
         return self._leases.lead(budgets)
 
     def sweep(self) -> bool:

@@ -345,6 +345,23 @@ class Line(NamedTuple):
     gathering: bool = False  # it waits for a batch to fill
 
 
+class Calling(NamedTuple):
+    """How the callers of a proxy or a budget stand at one relay."""
+
+    waiting: int
+    in_flight: int
+    last_minute: int  # those admitted
+    longest_wait: float  # of those who are waiting
+    keys: Mapping[str, int]  # how many wait for each of the busiest; or else the last one used
+    failed_at: float
+    failure: str
+
+
+class Calls(NamedTuple):
+    totals: Mapping[str, int]
+    relays: Sequence[Calling]  # of the live ones
+
+
 class Traffic(NamedTuple):
     second: int  # since the epoch
     arrived: int

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from .engines.base import Db, Row
 from .leases import About, abouts
@@ -24,7 +25,19 @@ from .records.codec import (
 from .records.flows import FlowRow, find_flows
 from .records.messages import BEHIND, MessageRow, find_messages
 from .records.rotation import IN_LINE
-from .values import FINAL, AttemptRecord, FlowState, Line, Message, Page, Refused, State, Traffic
+from .values import (
+    FINAL,
+    AttemptRecord,
+    Calling,
+    Calls,
+    FlowState,
+    Line,
+    Message,
+    Page,
+    Refused,
+    State,
+    Traffic,
+)
 
 COUNTED = 1000
 HALTED = "Its body is null."
@@ -41,6 +54,16 @@ def flow_states(db: Db, now: int, names: Iterable[str] | None) -> dict[str, Flow
     live, flows = abouts(db, now), find_flows(db, names)
     damage = max((about.damage for about in live.values()), default="")
     return {n: _flow_state(flow, live.get(flow.holder or ""), damage) for n, flow in flows.items()}
+
+
+def calls(db: Db, now: int) -> Mapping[str, Calls]:
+    totals, relays = defaultdict[str, dict[str, int]](dict), defaultdict[str, list[Calling]](list)
+    for name, figure, total in db.run("SELECT name, figure, total FROM queue_calls"):
+        totals[name][figure] = total
+    for about in abouts(db, now).values():
+        for name, calling in about.calling.items():
+            relays[name].append(Calling(*calling))
+    return {name: Calls(totals[name], relays[name]) for name in {*totals, *relays}}
 
 
 def message(db: Db, id: str, body: int) -> Message | None:

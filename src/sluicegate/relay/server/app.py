@@ -12,25 +12,22 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from ... import StoreUnavailable
-from ..._db.faults import StoreDamaged
 from ...clock import Clock
 from ..api import bodies
 from ..api.admin import Admin, dashboard_link
 from ..api.intake import IntakeApi
 from ..api.permits import Permits
-from ..api.problems import problem, problems
-from ..config import Address, Config, ConfigError, load_config
+from ..api.proxies import ProxiesApi
+from ..config import Config, ConfigError, load_config
 from ..insulation import descriptors
 from ..intake.accept import Intake
 from ..intake.group_commit import GroupCommit
 from ..queue import Queue, open_queue
-from ..refusal import Refusal
 from . import event_loop, logs
 from .admin_token import admin_token
-from .listener import Listener
+from .ports import Ports
 from .supervisor import Supervisor
 
 log = logging.getLogger("sluicegate.relay")
@@ -46,9 +43,7 @@ class Relay:
         self._clock = clock
         self._tls = config.tls.context() if config.tls else None
         self._undo = AsyncExitStack()
-        self._listeners: list[Listener] = []
-        self._requests = 0
-        self._stopping = False
+        self.proxy_urls: dict[str, str] = {}
 
     @property
     def link(self) -> str:
@@ -102,7 +97,9 @@ class Relay:
         intake = Intake(queue, GroupCommit(queue, supervisor.store, bulk_queue, supervisor.queued))
         descriptors = supervisor.places.descriptors
         posts = IntakeApi(supervisor.flows, intake, self.buffers, descriptors, supervisor.refusals)
-        self._permits = permits = Permits(supervisor.budgets, self.buffers)
+        self._ports = ports = Ports(self._tls, descriptors, undo, supervisor.store.note)
+        permits = Permits(supervisor.services.budgets, self.buffers, ports.hang_ups)
+        proxies = ProxiesApi(supervisor.services.proxies, self.buffers, descriptors, ports.hang_ups)
         admin = Admin(
             lambda: self.config,
             token=lambda: self.admin_token,
@@ -111,22 +108,30 @@ class Relay:
         )
         undo.push_async_callback(admin.close)
 
-        app = self._application()
+        app = ports.application()
         app.router.add_post("/flows/{name}", posts.post)
         app.router.add_get("/flows/{name}", posts.get)
         app.router.add_post("/budgets/{name}/permits", permits.take)
         app.router.add_post("/budgets/{name}/permits/{id}", permits.report)
-        admin_app = self._application() if config.admin_listen else app
+        proxies.mount(app)
+        admin_app = ports.application() if config.admin_listen else app
+        for each in (app, admin_app) if config.admin_listen else (app,):
+            each.router.add_get("/healthz", self._health)
         admin.mount(admin_app)
 
         # A relay that cannot have its addresses must not install or uninstall anything.
-        self.url = self.admin_url = await self._bind(app, config.listen)
+        self.url = self.admin_url = await ports.bind(app, config.listen)
         if config.admin_listen:
-            self.admin_url = await self._bind(admin_app, config.admin_listen)
+            self.admin_url = await ports.bind(admin_app, config.admin_listen)
+        for name, proxy in config.proxies.items():
+            self.proxy_urls[name] = f"{self.url}/proxies/{name}"
+            if proxy.listen:
+                proxies.mount_alone(own := ports.application(), name)
+                self.proxy_urls[name] = url = await ports.bind(own, proxy.listen)
+                log.info("A proxy has its own port.", extra={"proxy": name, "url": url})
         undo.push_async_callback(self._drain)
         await supervisor.start()
-        for listener in self._listeners:
-            listener.start()
+        ports.start()
         log.info("Listening.", extra={"url": self.url, "flows": len(config.flows)})
 
     async def _open_queue(self, store: str) -> Queue:
@@ -134,66 +139,17 @@ class Relay:
         self._undo.push_async_callback(asyncio.to_thread, queue.close)
         return queue
 
-    def _application(self) -> web.Application:
-        @web.middleware
-        async def count(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if self._stopping:
-                response = problem(Refusal(503, "The relay is stopping. Try again.", 1))
-                response.force_close()
-                return response
-            self._requests += 1
-            try:
-                return await problems(request, handler)
-            finally:
-                self._requests -= 1
-
-        @web.middleware
-        async def note_damage(request: web.Request, handler: Handler) -> web.StreamResponse:
-            try:
-                return await handler(request)
-            except StoreDamaged as damage:
-                self._supervisor.store.note(damage)
-                raise
-
-        app = web.Application(middlewares=[count, note_damage])
-        app.router.add_get("/healthz", self._health)
-        return app
-
-    async def _bind(self, app: web.Application, address: Address) -> str:
-        runner = web.AppRunner(
-            app,
-            access_log=None,
-            auto_decompress=False,
-            keepalive_timeout=bodies.STALL_SECONDS,  # also the time for a request's headers
-            shutdown_timeout=0.5,
-        )
-        await runner.setup()
-        self._undo.push_async_callback(runner.cleanup)
-        assert runner.server
-        listener = Listener(runner.server, self._tls, self._supervisor.places.descriptors)
-        self._undo.callback(listener.close)
-        self._listeners.append(listener)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
-        bound = Address(host, await listener.bind(address))
-        return f"{'https' if self._tls else 'http'}://{bound}"
-
     async def _health(self, request: web.Request) -> web.Response:
         if not self._supervisor.healthy:
             raise StoreUnavailable
         return web.json_response({"status": "ok"})
 
     async def _drain(self) -> None:
-        self._stopping = True
-        for listener in self._listeners:
-            listener.close()
         seconds = self.config.shutdown_timeout.total_seconds()
-        deliveries = asyncio.create_task(self._supervisor.drain(seconds))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self._requests:
-                    self._permits.stop_waiting()
-                    await asyncio.sleep(0.01)
-        await deliveries
+        await asyncio.gather(
+            self._ports.drain(seconds, self._supervisor.services.stop_waiting),
+            self._supervisor.drain(seconds),
+        )
 
 
 def _check_reloadable(old: Config, new: Config) -> None:
@@ -201,6 +157,11 @@ def _check_reloadable(old: Config, new: Config) -> None:
     changed = [key for key in fixed if getattr(old, key) != getattr(new, key)]
     if (old.tls is None) != (new.tls is None):
         changed.append("tls")
+    for name in sorted({*old.proxies, *new.proxies}):
+        if getattr(old.proxies.get(name), "listen", None) != getattr(
+            new.proxies.get(name), "listen", None
+        ):
+            changed.append(f"proxies.{name}.listen")
     if changed:
         raise ConfigError(
             *(f"{key}: cannot change in a running relay. Restart it." for key in changed)

@@ -30,19 +30,6 @@ _SECONDS_BETWEEN_COMPLAINTS = 10.0
 _TOO_MANY = "The relay has too many open connections."
 
 
-class _Counted(socket.socket):
-    """A connection that is in `among` until it is closed."""
-
-    def __init__(self, accepted: socket.socket, among: set[socket.socket]) -> None:
-        super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
-        self._among = among
-        among.add(self)
-
-    def close(self) -> None:
-        self._among.discard(self)
-        super().close()
-
-
 class Listener:
     def __init__(
         self,
@@ -113,7 +100,7 @@ class Listener:
             else:
                 earned = max(self._patient_until, now) + _PATIENCE_EACH
                 self._patient_until = min(earned, now + _MOST_PATIENCE)
-                task = self._loop.create_task(self._open(_Counted(connection, senders)))
+                task = self._loop.create_task(self._open(descriptors.Counted(connection, senders)))
                 self._opening.add(task)
                 task.add_done_callback(self._opening.discard)
         return None

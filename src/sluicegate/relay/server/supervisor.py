@@ -12,10 +12,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ... import StoreUnavailable, Throttle
+from ... import StoreUnavailable
 from ...clock import Clock
 from ..budgets import Budgets, overrides
-from ..config import Budget, Config
+from ..config import Config
 from ..dispatch.dispatcher import Dispatcher
 from ..flows import cut, sync
 from ..insulation.places import Places
@@ -26,6 +26,7 @@ from ..intake.refusals import Refusals
 from ..live_flow import Inlet, LiveFlow, link
 from ..queue import FlowState, Queue
 from ..worker import Worker
+from .services import Made, Services
 
 log = logging.getLogger("sluicegate.relay")
 
@@ -41,7 +42,7 @@ class Supervisor:
         self._processes = Processes()
         self._turns = defaultdict[str, Turns](partial(Turns, self._processes))
         self.flows: dict[str, Inlet] = {}
-        self.budgets: dict[str, tuple[Budget, Throttle]] = {}
+        self.services = Services(queue, self.store, self.places.descriptors, clock or Clock())
         self._delivering: dict[str, LiveFlow] = {}
         self._callbacks = Callbacks(queue, self.store, self.flows, self.queued)
         self.refusals = Refusals()
@@ -81,15 +82,15 @@ class Supervisor:
     async def load(self, config: Config) -> None:
         """Run this flow file from now on. After an error, the old one is still running."""
         async with self._changing:
-            flows, budgets, states = await self.store.call(partial(self._install, config))
+            flows, services, states = await self.store.call(partial(self._install, config))
             self._spawn(self._retire(list(self._delivering.values())))
             self.config = config
             self._delivering = {n: one for n, one in flows.items() if isinstance(one, LiveFlow)}
             self.places.set_flows({name: live.flow for name, live in self._delivering.items()})
             self.flows.clear()
             self.flows.update(flows)
-            self.budgets.clear()
-            self.budgets.update(budgets)
+            for retired in self.services.use(services):
+                self._spawn(retired.retire())
             by_budget = defaultdict[str, list[LiveFlow]](list)
             for live in self._delivering.values():
                 by_budget[live.flow.budget].append(live)
@@ -97,8 +98,9 @@ class Supervisor:
                 self._dispatchers[name] = Dispatcher(
                     self._queue, self.store, self._clock or Clock()
                 )
+            callers = self.services.by_budget()
             for name, dispatcher in self._dispatchers.items():
-                dispatcher.set_flows(by_budget[name])
+                dispatcher.set_flows(by_budget[name], callers[name] if by_budget[name] else ())
             self._follow(states)
         with suppress(StoreUnavailable):
             await self._lead()
@@ -108,7 +110,7 @@ class Supervisor:
         await self._lead()
         await self._read_states(None)
         await self._callbacks.passed_on()
-        await self.refusals.write(self._queue, self.store)
+        await self._write_figures()
         for dispatcher in self._dispatchers.values():
             dispatcher.poke()
 
@@ -124,19 +126,18 @@ class Supervisor:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._callbacks.close()
+        await self.services.close()
         self._processes.close()
         for live in self._delivering.values():
             await live.destination.close()
         with suppress(StoreUnavailable):
-            await self.refusals.write(self._queue, self.store)
+            await self._write_figures()
         with suppress(StoreUnavailable):
             await self.store.call(self._budgets.close)
         self.store.close()
         self._leases.close()
 
-    def _install(
-        self, config: Config
-    ) -> tuple[dict[str, Inlet], dict[str, tuple[Budget, Throttle]], Mapping[str, FlowState]]:
+    def _install(self, config: Config) -> tuple[dict[str, Inlet], Made, Mapping[str, FlowState]]:
         throttle = partial(self._budgets.throttle, config)
         flows: dict[str, Inlet] = {}
         for name, flow in config.flows.items():
@@ -149,9 +150,9 @@ class Supervisor:
                     flow, throttle(flow.budget), share, turns, self._clock, vault
                 )
         link(flows)
-        budgets = {name: (b, throttle(name, waiters=True)) for name, b in config.budgets.items()}
+        services = self.services.make(config, partial(throttle, waiters=True), self._turns)
         sync(config, self._queue, self._budgets)
-        return flows, budgets, self._queue.flows()
+        return flows, services, self._queue.flows()
 
     def _follow(self, changed: Mapping[str, FlowState]) -> None:
         config = self.config
@@ -172,7 +173,7 @@ class Supervisor:
             leader = self._dispatchers.get(state.spec.budget)
             if state.callbacks and (not state.dispatched or (leader and leader.leading)):
                 self._callbacks.look_at(name)
-        for budget in config.budgets:
+        for budget in self.services.by_budget():
             self._budgets.throttle(config, budget, waiters=True)
 
     def _noticed(self, changed: set[str]) -> None:
@@ -203,7 +204,9 @@ class Supervisor:
         wanted = {live.flow.budget for live in self._delivering.values()}
         faults = {name: one.fault for name, one in self._dispatchers.items() if one.fault}
         damage = self.store.damage or self._leases.damage
-        led = await self._leases.call(partial(self._queue.lead, wanted, faults, damage))
+        led = await self._leases.call(
+            partial(self._queue.lead, wanted, faults, damage, self.services.calling())
+        )
         self._led_at = time.monotonic()
         for budget, dispatcher in self._dispatchers.items():
             dispatcher.lead(budget in led)
@@ -225,8 +228,12 @@ class Supervisor:
             if self._states[name] is state:
                 self._moved.discard(name)
 
-    async def _sweep(self) -> None:
+    async def _write_figures(self) -> None:
         await self.refusals.write(self._queue, self.store)
+        await self.services.write_totals()
+
+    async def _sweep(self) -> None:
+        await self._write_figures()
         while await self.store.call(self._queue.sweep):
             pass
 

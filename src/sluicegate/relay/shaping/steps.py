@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..documents import deadline, media
-from ..handling import Handler
+from ..handling import Handler, read_cost
 from ..part import PLAIN, UNSTORABLE, Part, valid_key
 from ..refusal import Refusal
 from ..rendering import Portable, Renderer
@@ -18,8 +18,6 @@ from ..templates.scope import Scope, without_credentials
 from ..templates.template import Condition, Template
 from ..templates.velocity.names import EVERY
 from .shaped import Outcome, Shaped
-
-_COST_DIGITS = 12
 
 
 class Steps(NamedTuple):
@@ -222,13 +220,7 @@ class Shaper(Portable):
 
 
 def _whole(cost: int | Template, scope: Scope) -> int:
-    if isinstance(cost, int):
-        return cost
-    text = cost.render(scope, EscapeContext.TEXT).strip()
-    digits = text.removesuffix(".0")
-    if digits.isascii() and digits.isdigit() and len(digits) <= _COST_DIGITS and int(digits):
-        return int(digits)
-    raise Refusal(422, f"The cost must be a whole number from 1, but it is {text[:40]!r}.")
+    return cost if isinstance(cost, int) else read_cost(cost.render(scope, EscapeContext.TEXT))
 
 
 def _in_utf8(content_type: str) -> str:

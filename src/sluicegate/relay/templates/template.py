@@ -13,7 +13,7 @@ from ..refusal import Refusal
 from .escaping.contexts import EscapeContext, context_for
 from .escaping.text import Escaper, Unwritable
 from .scope import Scope, is_credential
-from .velocity.names import Names, Namespaces
+from .velocity.names import EVERY, Names, Namespaces
 from .velocity.nodes import Stop
 from .velocity.parser import VALUE, Parser
 from .velocity.run import Run
@@ -40,6 +40,8 @@ class _Compiled:
         self.reads_body = bool((names.used - names.assigned) & (_OF_A_PART - {"headers", "query"}))
         self.reads_parts = "parts" in names.used
         self._withheld = [n for fields in self.reads.values() for n in fields if is_credential(n)]
+        named = {name.lower() for fields in self.reads.values() for name in fields}
+        self.reads_credential = bool(self._withheld or named & {EVERY, "key", "appid", "code"})
         self._changes_values = names.changes_values
 
     def _run(self, scope: Scope, out: Escaper) -> Any:

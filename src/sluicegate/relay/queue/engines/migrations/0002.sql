@@ -74,6 +74,14 @@ CREATE TABLE queue_replies (
     body BYTEA NOT NULL
 );
 
+-- What the callers of each proxy and budget have met, ever.
+CREATE TABLE queue_calls (
+    name   TEXT NOT NULL,         -- its table in the flow file, as in proxies.crm
+    figure TEXT NOT NULL,
+    total  BIGINT NOT NULL,
+    PRIMARY KEY (name, figure)
+);
+
 CREATE TABLE queue_secrets (
     name   TEXT PRIMARY KEY,
     value  BYTEA,                 -- encrypted by whoever keeps it

@@ -1,11 +1,13 @@
-"""Which replies' bodies a client looks into. It never waits for what may be a stream."""
+"""Which replies' bodies are looked into. Nothing waits for what may be a stream."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
-from ...replies import LARGEST_BODY
+from .http import LARGEST_BODY
+
+PATIENCE = 1.0  # seconds, after which a body that is still coming is taken for a stream
 
 _DOCUMENT = re.compile(
     r"(?i)\s*(?:text/(?:plain|html|xml|json)|application/(?:(?:[\w.-]+\+)?(?:json|xml)"

@@ -1,0 +1,68 @@
+"""How the proxies and budgets stand, from what their relays have written in the store."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from ... import Throttle
+from ..budgets import Budgets
+from ..config import Budget, Config, Proxy
+from ..queue import Calls, Queue
+from .reports import CallsReport, RoomReport, moment
+
+_KEYS_SHOWN = 5
+_NONE = Calls({}, ())
+
+
+def calls_reports(
+    config: Config, queue: Queue, budgets: Budgets
+) -> tuple[list[CallsReport], list[CallsReport]]:
+    """Those of the proxies, and those of the budgets."""
+    calls = queue.calls() if config.proxies or config.budgets else {}
+
+    def reports(kind: str, tables: Mapping[str, Proxy | Budget]) -> list[CallsReport]:
+        return [
+            _report(
+                name, budgets.throttle(config, table.budget), calls.get(f"{kind}.{name}", _NONE)
+            )
+            for name, table in tables.items()
+        ]
+
+    return reports("proxies", config.proxies), reports("budgets", config.budgets)
+
+
+def _report(name: str, throttle: Throttle, calls: Calls) -> CallsReport:
+    totals, relays, by_key = Counter(calls.totals), calls.relays, Counter[str]()
+    for relay in relays:
+        by_key.update(relay.keys)
+    keys = dict(by_key.most_common(_KEYS_SHOWN)) or {"": 0}
+    failed_at, failure = max(((each.failed_at, each.failure) for each in relays), default=(0, ""))
+    return CallsReport(
+        name=name,
+        served=bool(relays),
+        budget=throttle.name or name,
+        limits=[str(limit) for limit in throttle.limits],
+        overall=[str(limit) for limit in throttle.overall],
+        last_minute=sum(each.last_minute for each in relays),
+        waiting=sum(each.waiting for each in relays),
+        longest_wait=max((each.longest_wait for each in relays), default=0),
+        in_flight=sum(each.in_flight for each in relays),
+        admitted=totals["admitted"],
+        waited=totals["waited"] / 1e6,
+        throttled=totals["throttled"],
+        refusals=totals["refusals"],
+        failures=totals["failures"],
+        failed_at=moment(failed_at or None),
+        failure=failure or None,
+        keys=[
+            RoomReport(
+                key=key,
+                waiting=keys[key],
+                remaining=room.remaining,
+                retry_after=room.retry_after,
+                paused=room.paused,
+            )
+            for key, room in zip(keys, throttle.statuses(keys), strict=True)
+        ],
+    )

@@ -1,0 +1,71 @@
+"""Any request to /proxies/NAME/PATH, or to a proxy's own port: who may call, and how many."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from ..insulation.descriptors import Descriptors
+from ..proxy import headers
+from ..proxy.call import Call
+from ..proxy.live_proxy import LiveProxy
+from ..refusal import Refusal
+from . import auth
+from .bodies import Body, Buffers
+from .hang_ups import HangUps
+from .problems import problem
+
+_ANY_PATH = r"{rest:[\s\S]*}"
+
+
+class ProxiesApi:
+    def __init__(
+        self,
+        proxies: Mapping[str, LiveProxy],
+        buffers: Buffers,
+        descriptors: Descriptors,
+        hang_ups: HangUps,
+    ) -> None:
+        self._proxies = proxies
+        self._buffers = buffers
+        self._descriptors = descriptors
+        self._hang_ups = hang_ups
+
+    def mount(self, app: web.Application) -> None:
+        app.router.add_route("*", "/proxies/{name:[^/]+}" + _ANY_PATH, self._by_path)
+
+    def mount_alone(self, app: web.Application, name: str) -> None:
+        async def by_port(request: web.Request) -> web.StreamResponse:
+            return await self._call(self._proxies[name], request, "")
+
+        app.router.add_route("*", "/" + _ANY_PATH, by_port)
+
+    async def _by_path(self, request: web.Request) -> web.StreamResponse:
+        live = self._proxies.get(name := request.match_info["name"])
+        if live is None or live.proxy.listen:
+            raise Refusal(404, "No proxy of this name is served on this port.")
+        return await self._call(live, request, f"/proxies/{name}")
+
+    async def _call(self, live: LiveProxy, request: web.Request, prefix: str) -> web.StreamResponse:
+        if not request.raw_path.startswith(prefix or "/"):
+            raise Refusal(400, "Use the proxy's address in place of the API's base URL.")
+        auth.check_caller(live.proxy, request.headers, headers.TOKEN)
+        headers.check(request.method, request.headers)
+        # A call takes two connections, and the flows' senders need some too.
+        if live.calls > self._descriptors.for_senders * 3 // 8:
+            live.callers.count("throttled")
+            busy = problem(Refusal(503, "This proxy has too many calls in progress. Try again.", 1))
+            busy.force_close()
+            return busy
+        live.calls += 1
+        try:
+            with (
+                Body(self._buffers, request, live.proxy.max_body, live.turns) as body,
+                self._hang_ups.cancelling(request),
+            ):
+                return await Call(live, request, prefix, body.reserve).make()
+        finally:
+            live.calls -= 1
+            if live.retired:
+                await live.retire()

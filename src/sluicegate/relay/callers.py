@@ -1,0 +1,131 @@
+"""Those who ask one proxy or budget for a permit: who is waiting, and what they have met."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .. import Throttle, Throttled
+from ..permit import RequestPermit
+from .config import Budget
+from .queue import Calling, Cost
+from .refusal import Refusal
+
+log = logging.getLogger("sluicegate.relay")
+
+MOST_WAITING = 10_000
+STOPPING = "The relay is stopping. Try again."
+
+_KEYS_SHOWN = 5
+_REALLY_WAITING = 0.02  # seconds; any less may be only the trip to the store
+_SECONDS_BETWEEN_COMPLAINTS = 10.0
+
+
+class _Waiter:
+    __slots__ = ("dismissed", "key", "priority", "since", "task")
+
+    def __init__(self, key: str, priority: int) -> None:
+        self.key, self.priority, self.since = key, priority, time.monotonic()
+        self.task = asyncio.current_task()
+        self.dismissed = False
+
+
+class Callers:
+    """`outranked` gives the seconds for which a key's next permit is kept for an urgent message."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.in_flight = 0
+        self.outranked: Callable[[str, int], float] | None = None
+        self.unwritten = Counter[str]()
+        self._waiters: dict[_Waiter, None] = {}
+        self._admitted: deque[list[int]] = deque(maxlen=60)  # each second, and its count
+        self._last_key = ""
+        self._trouble = 0.0, ""
+        self._complained_at = -math.inf
+
+    async def admit(
+        self, throttle: Throttle, key: str, cost: Cost, wait: float, priority: int = 0
+    ) -> RequestPermit:
+        """A caller that is cancelled leaves the line, and spends nothing."""
+        if len(self._waiters) >= MOST_WAITING:
+            self.count("throttled")
+            raise Refusal(503, "Too many callers are waiting for permits. Try again.", 1)
+        self._waiters[waiter := _Waiter(key, priority)] = None
+        try:
+            while self.outranked and (pause := self.outranked(key, priority)) > 0:
+                if (wait := wait - pause) < 0:
+                    raise Throttled(pause, key)
+                await asyncio.sleep(pause)
+            try:
+                permit = await throttle._request_permit(key, cost, 0, priority).__aenter__()
+            except Throttled:
+                permit = await throttle._request_permit(key, cost, wait, priority).__aenter__()
+        except Throttled as throttled:
+            self.count("throttled")
+            raise Refusal(429, str(throttled), throttled.retry_after) from None
+        except (ValueError, TypeError) as error:
+            raise Refusal(422, str(error)) from None
+        except asyncio.CancelledError:
+            if waiter.dismissed and waiter.task and not waiter.task.uncancel():
+                raise Refusal(503, STOPPING, 1) from None
+            raise
+        finally:
+            del self._waiters[waiter]
+        self._note(waiter)
+        return permit
+
+    def stop_waiting(self) -> None:
+        for waiter in self._waiters:
+            if waiter.task and not waiter.dismissed:
+                waiter.dismissed = waiter.task.cancel()
+
+    def waiting(self) -> Iterator[tuple[str, int]]:
+        """The key and priority of each that the limit holds up."""
+        before = time.monotonic() - _REALLY_WAITING
+        return ((each.key, each.priority) for each in self._waiters if each.since < before)
+
+    def count(self, figure: str) -> None:
+        self.unwritten[figure] += 1
+
+    def failed(self, why: str) -> None:
+        self.count("failures")
+        self._trouble = time.time(), why[:200]
+        if time.monotonic() - self._complained_at > _SECONDS_BETWEEN_COMPLAINTS:
+            self._complained_at = time.monotonic()
+            log.warning("A call to the upstream failed. %s", why, extra={"proxy": self.name})
+
+    def now(self) -> Calling:
+        now = time.monotonic()
+        by_key = Counter(key for key, _ in self.waiting())
+        keys = {self._last_key: 0} if not by_key else dict(by_key.most_common(_KEYS_SHOWN))
+        oldest = next(iter(self._waiters), None)
+        return Calling(
+            by_key.total(),
+            self.in_flight,
+            sum(count for second, count in self._admitted if second > now - 60),
+            round(now - oldest.since, 1) if oldest else 0.0,
+            keys,
+            *self._trouble,
+        )
+
+    def _note(self, admitted: _Waiter) -> None:
+        now = time.monotonic()
+        self._last_key = admitted.key
+        self.unwritten["admitted"] += 1
+        self.unwritten["waited"] += round((now - admitted.since) * 1e6)
+        if self._admitted and self._admitted[-1][0] == int(now):
+            self._admitted[-1][1] += 1
+        else:
+            self._admitted.append([int(now), 1])
+
+
+class LiveBudget(NamedTuple):
+    budget: Budget
+    throttle: Throttle
+    callers: Callers

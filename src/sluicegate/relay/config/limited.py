@@ -1,0 +1,75 @@
+"""What flows, proxies and budgets have in common: limits, and who may ask."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from ...limit import Limit
+from .errors import Fault
+from .secrets import Secret, checked
+from .table import Table
+from .values import Cost, Limits, Name, Priority, Seconds, SomeLimits, matching
+
+Bearer = Annotated[
+    Secret, checked(matching(r"[!-~]+", "a token is printable ASCII with no spaces."))
+]
+
+
+class LimitedTable(Table):
+    limit: SomeLimits
+    overall: Limits = ()
+    margin: Seconds | None = None
+    keys: dict[str, SomeLimits] = {}
+    token: Bearer | None = None
+    public: bool = False
+    _name: str = ""
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def guarded(self) -> bool:
+        """Whether a sender must present a credential."""
+        return self.token is not None
+
+
+class Budget(LimitedTable):
+    """A limit that other programs ask for permits from."""
+
+    @property
+    def budget(self) -> str:
+        return self.name
+
+
+class Spender(LimitedTable):
+    """A flow or a proxy, which works out what each request spends."""
+
+    key: str | None = None
+    cost: Cost = 1
+    budget: Name = ""
+    priority: Priority = 0
+
+    def cost_sources(self) -> dict[str, str]:
+        """The text of each cost, by its key in the flow file."""
+        costs = self.cost if isinstance(self.cost, dict) else {"": self.cost}
+        return {f"cost.{name}".rstrip("."): str(cost) for name, cost in costs.items()}
+
+    def _check_charges(self) -> None:
+        if self.keys and self.key is None:
+            raise Fault("keys", 'nothing has a key. Add one, such as key = "$json.tenant".')
+        for limits in (self.limit, self.overall, *self.keys.values()):
+            for limit in limits:
+                self.check_cost(limit)
+
+    def check_cost(self, limit: Limit) -> None:
+        """Raises ValueError if its requests could not be charged to `limit`."""
+        if not limit.measure:
+            amount = 1 if isinstance(self.cost, dict) else self.cost
+        elif isinstance(self.cost, dict) and limit.measure in self.cost:
+            amount = self.cost[limit.measure]
+        else:
+            example = f'{{ {limit.measure} = "$json.{limit.measure}" }}'
+            raise Fault("cost", f'"{limit}" counts {limit.measure}. Write cost = {example}.')
+        if isinstance(amount, int) and amount > limit.capacity:
+            raise Fault("cost", f'"{limit}" could never admit a cost of {amount}.')

@@ -1,0 +1,67 @@
+"""From the caller's path to the upstream's URL, and from the upstream's links back again."""
+
+from __future__ import annotations
+
+import re
+from urllib.parse import unquote, urljoin
+
+from yarl import URL
+
+from ..refusal import Refusal
+
+_MOST_DECODINGS = 4
+# Servers differ: some take a backslash for a slash, or drop what follows a ";", a NUL or a blank.
+_UPWARD = re.compile(r"(?:^|[/\\])\.\.[.\s]*(?:[/\\;?#\0]|$)")
+_ABSOLUTE = re.compile(r"(?s)([a-zA-Z][\w+.-]*://[^/?#]*)(.*)")
+_LINK = re.compile(r'"(?:[^"\\]|\\.)*+"|<([^<>]*)>')
+
+
+class Upstream:
+    def __init__(self, url: str) -> None:
+        self.login = URL(url)
+        self.host = self.login.host or ""
+        self._origin = self.login.origin()
+        self.path = self.login.raw_path.rstrip("/")
+        self._start = f"{self._origin}{self.path}"
+
+    def url(self, rest: str) -> URL:
+        """`rest` is the path and query as the caller wrote them, after the proxy's own prefix."""
+        path = rest.partition("?")[0]
+        if path[:1] not in ("", "/") or "#" in rest:
+            raise Refusal(400, "The request's target must be a path, with or without a query.")
+        if self.path and _leads_upward(path):
+            raise Refusal(400, 'A path with ".." could lead out of the upstream. Write it without.')
+        return URL(self._start + rest, encoded=True)
+
+    def brought_back(self, link: str, asked: URL, base: str) -> str:
+        """A link of the upstream's, as the caller must follow it. `base` is the proxy's own URL."""
+        try:
+            whole = link if _ABSOLUTE.match(link) else urljoin(str(asked), link)
+            parts = _ABSOLUTE.match(whole)
+            if not parts or _place(URL(parts[1])) != _place(self._origin):
+                return link
+        except ValueError:
+            return link
+        rest = parts[2].removeprefix(self.path)
+        inside = parts[2].startswith(self.path) and rest[:1] in ("", "/", "?", "#")
+        return base + rest if inside else whole
+
+    def links_brought_back(self, header: str, asked: URL, base: str) -> str:
+        def one(found: re.Match[str]) -> str:
+            return found[0] if found[1] is None else f"<{self.brought_back(found[1], asked, base)}>"
+
+        return _LINK.sub(one, header)
+
+
+def _place(url: URL) -> tuple[object, ...]:
+    """Behind a load balancer, a service may write http:// for its own https:// address."""
+    return url.host, None if url.is_default_port() else url.port
+
+
+def _leads_upward(path: str) -> bool:
+    for _ in range(_MOST_DECODINGS):
+        if _UPWARD.search(path):
+            return True
+        if path == (path := unquote(path)):
+            return False
+    return True

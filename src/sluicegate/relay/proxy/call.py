@@ -1,0 +1,233 @@
+"""One call through a proxy: wait for a permit, send, obey the reply, and resend or answer."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+from aiohttp import web
+
+from ... import Permit, StoreUnavailable, Throttled
+from ..._tokens import Tally
+from ...replies import IDEMPOTENT, read_reply, worth_resending
+from ..destinations.base import Unsent
+from ..destinations.http.exchange import Exchange, Stopped
+from ..destinations.http.reply_rules import joined
+from ..destinations.http.request import Request
+from ..destinations.oauth import Token
+from ..destinations.scrub import explain
+from ..part import Part
+from ..refusal import Refusal
+from . import headers
+from .answer import Answer
+from .charge import Charge, Seen
+from .live_proxy import LiveProxy
+from .upload import Upload, has_hung_up
+
+_UNASKED = frozenset({"Accept", "Accept-Encoding", "Content-Type", "User-Agent"})
+_MOST_RESTARTS = 3
+_STALL = 30.0
+FAULTS = (Stopped, aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError)
+
+
+class _Again(Exception):
+    """Ask for another permit."""
+
+
+class Call:
+    """`prefix` is what the request's target has before the upstream's own path."""
+
+    def __init__(
+        self, live: LiveProxy, request: web.Request, prefix: str, reserve: Callable[[int], None]
+    ) -> None:
+        self._live = live
+        self._request = request
+        self._prefix = prefix
+        self._rest = request.raw_path[len(prefix) :]
+        self._url = live.upstream.url(self._rest)
+        self._upload = Upload(request.content, request.content_length, reserve)
+        self._tally: Tally | None = None
+        self._restarts = 0
+        self._repeated = False
+
+    async def make(self) -> web.StreamResponse:
+        live, request = self._live, self._request
+        self._charge = charge = await self._read()
+        self._headers = headers.onward(request.headers, request.version)
+        self._headers.update(live.headers)
+        self._headers.update(charge.headers)
+        if (
+            request.method == "OPTIONS"
+            and (hops := self._headers.get("Max-Forwards", "")).isdecimal()
+        ):
+            if not int(hops[:9]):
+                return web.Response(status=204)
+            self._headers["Max-Forwards"] = str(int(hops[:9]) - 1)
+        self._until = time.monotonic() + live.wait
+        while True:
+            with suppress(_Again):
+                return await self._attempt()
+
+    async def _read(self) -> Charge:
+        live, request, upload = self._live, self._request, self._upload
+        metered = live.meter and request.content_type == "application/json"
+        if not upload.whole:
+            if live.charger.reads_body or metered:
+                await upload.keep_all(live.proxy.max_body, min(live.timeout, _STALL))
+            else:
+                await upload.keep(min(live.timeout, _STALL))
+        if live.meter:
+            path = self._url.path
+            price = partial(
+                live.meter.tally, live.upstream.host, path, upload.kept if metered else b""
+            )
+            self._tally = await live.turns.now_or_in_thread(price, len(upload.kept))
+        if live.charger.constant:
+            return live.charger.constant
+        body = upload.kept if live.charger.reads_body else None
+        fields = joined(p for p in request.headers.items() if p[0].lower() != "sluicegate-token")
+        part = Part(body, fields.get("content-type", ""))
+        path = self._rest.partition("?")[0] or "/"
+        seen = Seen(request.method, path, fields, dict(request.query), part)
+        return await live.turns.now_or_in_process(partial(live.charger, seen), len(body or b""))
+
+    async def _attempt(self) -> web.StreamResponse:
+        live, (key, cost, priority, _) = self._live, self._charge
+        if self._tally:
+            cost = self._tally.estimate() | (cost if isinstance(cost, dict) else {})
+        await self._token()  # first, so that a permit does not grow stale meanwhile
+        wait = max(self._until - time.monotonic(), 0)
+        permit = await live.callers.admit(live.throttle, key, cost, wait, priority)
+        exchange = answer = place = None
+        live.callers.in_flight += 1
+        try:
+            token = await self._token()
+            if token:
+                self._headers["Authorization"] = f"Bearer {token.value}"
+            outgoing = Request(self._url, self._headers, None)
+            confirm = partial(self._confirm, permit)
+            exchange = Exchange("", outgoing, confirm, live.timeout, token, None, live.clock)
+            async with exchange.deadline:
+                answer = Answer(live, self._request, await self._send(exchange), exchange.deadline)
+                try:
+                    await self._obey(answer, token)
+                    if not self._tally:  # which has yet to settle
+                        place = permit.keep_place()
+                        permit.release(wait=False)  # it has arrived, however long its answer is
+                    return await answer.pass_on(self._prefix, self._tally)
+                finally:
+                    answer.close()
+        except FAULTS as error:
+            if answer and answer.begun:
+                return answer.cut_off()
+            raise self._failure(error, exchange) from None
+        finally:
+            try:
+                await self._end(permit, cost, bool(exchange and exchange.sent), answer)
+            finally:
+                live.callers.in_flight -= 1
+                if place:
+                    place.release()
+
+    async def _token(self) -> Token | None:
+        try:
+            return await self._live.tokens.get() if self._live.tokens else None
+        except Unsent as unsent:
+            self._live.callers.failed(f"No token: {unsent}")
+            raise Refusal(502, "The proxy could not get a token. Its log says why.") from None
+
+    async def _confirm(self, permit: Permit) -> None:
+        if permit.stale:
+            await permit.aconfirm()
+        if not self._upload.whole and has_hung_up(self._request):
+            raise Refusal(400, "The caller hung up.")
+
+    async def _send(self, exchange: Exchange) -> aiohttp.ClientResponse:
+        upload, live = self._upload, self._live
+
+        def progress() -> None:
+            with suppress(RuntimeError):  # the answer has ended first
+                exchange.deadline.reschedule(asyncio.get_running_loop().time() + live.timeout)
+
+        return await live.session.request(
+            self._request.method,
+            self._url,
+            headers=self._headers,
+            data=upload.kept or None if upload.whole else upload.stream(progress),
+            skip_auto_headers=_UNASKED,
+            allow_redirects=False,
+            middlewares=(exchange.only_once,),
+        )
+
+    async def _obey(self, answer: Answer, token: Token | None) -> None:
+        """Raises _Again if the call is to be sent again."""
+        live, reply, sent = self._live, answer.reply, self._upload.kept
+        body, now = await answer.peek(sent), live.clock.now()
+        advice = read_reply(reply.status, reply.headers, now, body, sent=sent)
+        if live.rules:
+            pairs = list(reply.headers.items())
+            part = Part(
+                sent if live.rules.read_part else None, self._headers.get("Content-Type", "")
+            )
+            apply = partial(live.rules.apply, advice, reply.status, pairs, body, now, part)
+            with suppress(Refusal):  # a rule that takes too long does not apply
+                advice = await live.turns.now_or_in_process(apply, len(part.body or b""))
+        if live.tokens and token and advice.verdict == "hold" and not advice.seconds:
+            live.tokens.refused(token)
+        if advice.verdict in ("slow_down", "hold"):
+            live.callers.count("refusals")
+        if advice.verdict == "slow_down" and advice.seconds == 0:
+            advice = advice._replace(seconds=None)  # or nothing would space the resends
+        if self._tally:
+            self._tally.begin(reply.status, reply.headers)
+        with suppress(StoreUnavailable):  # the upstream has acted, and the caller must learn how
+            paused = await live.throttle.aobey(advice, self._charge.key)
+            resend = self._upload.whole and worth_resending(
+                advice, reply.status, self._request.method
+            )
+            if resend and time.monotonic() + paused < self._until:
+                raise _Again
+
+    def _failure(self, error: Exception, exchange: Exchange | None) -> Exception:
+        if exchange and exchange.unconfirmed:
+            late = exchange.unconfirmed
+            return (
+                Refusal(429, str(late), late.retry_after) if isinstance(late, Throttled) else late
+            )
+        cause = error.cause if isinstance(error, Stopped) else error
+        if exchange and exchange.lapsed and self._restarts < _MOST_RESTARTS:
+            self._restarts += 1
+            return _Again()
+        # A server may close an idle connection just as it is used.
+        dropped = isinstance(cause, aiohttp.ServerDisconnectedError | ConnectionResetError)
+        safe = self._request.method in IDEMPOTENT or not (exchange and exchange.sent)
+        if dropped and safe and not (self._upload.begun or self._repeated):
+            self._repeated = True
+            return _Again()
+        why = self._live.scrub(explain(cause))
+        self._live.callers.failed(why)
+        doubt = "It may have acted." if exchange and exchange.sent else "Nothing was sent."
+        status = 504 if isinstance(cause, TimeoutError) else 502
+        return Refusal(status, f"The upstream gave no whole answer. {why} {doubt}")
+
+    async def _end(
+        self, permit: Permit, cost: int | dict[str, int], sent: bool, answer: Answer | None
+    ) -> None:
+        with suppress(StoreUnavailable):
+            if not sent:
+                return await permit.acancel()
+            try:
+                if (
+                    answer
+                    and self._tally
+                    and isinstance(cost, dict)
+                    and (real := self._tally.settle(cost))
+                ):
+                    await permit.asettle(real)
+            finally:
+                permit.release(returned=answer is not None, wait=False)
+        return None

@@ -1,0 +1,92 @@
+"""A proxy of the flow file, made ready to run."""
+
+from __future__ import annotations
+
+import ssl
+
+import aiohttp
+from yarl import URL
+
+from ... import Throttle
+from ..._tokens import Meter
+from ...clock import Clock
+from ..callers import Callers
+from ..config import Proxy
+from ..config.proxies import ROOTS
+from ..destinations.http.exchange import Confirming
+from ..destinations.http.reply_rules import ReplyRules
+from ..destinations.oauth import Tokens
+from ..destinations.refresh_token import Vault
+from ..destinations.scrub import Scrubber
+from ..destinations.session import basic, open_session
+from ..insulation.descriptors import Descriptors
+from ..insulation.turns import Turns
+from ..templates import Template
+from .addresses import Upstream
+from .charge import Charger
+
+_LONGEST_CONNECT = 30.0
+
+
+class LiveProxy:
+    def __init__(
+        self,
+        proxy: Proxy,
+        throttle: Throttle,
+        callers: Callers,
+        turns: Turns,
+        descriptors: Descriptors,
+        clock: Clock,
+        vault: Vault | None = None,
+    ) -> None:
+        self.proxy = proxy
+        self.throttle = throttle
+        self.callers = callers
+        self.turns = turns
+        self.clock = clock
+        self.wait = proxy.wait.total_seconds()
+        self.timeout = proxy.timeout.total_seconds()
+        self.upstream = Upstream(proxy.upstream.get_secret_value())
+        self.meter = Meter() if proxy.meter else None
+        self.rules = ReplyRules(proxy.replies) if proxy.replies else None
+        self.calls = 0  # in progress
+        self.retired = False
+
+        sources = proxy.sources()
+        self.headers = {name: value.get_secret_value() for name, value in proxy.headers.items()}
+        for name in proxy.headers:
+            source = sources.get(f"headers.{name}")
+            if source and (constant := Template(source, None, *ROOTS).constant) is not None:
+                self.headers[name] = constant  # it may be a secret, and need not be rendered
+                del sources[f"headers.{name}"]
+        self.charger = Charger(sources, list(proxy.keys), "budget" in proxy.model_fields_set)
+        if (login := self.upstream.login).user or login.password:
+            self.headers["Authorization"] = f"Basic {basic(login.user or '', login.password or '')}"
+
+        self._through = proxy.proxy.get_secret_value() if proxy.proxy else None
+        self.scrub = Scrubber(self._through and URL(self._through).password)
+        self._connect = min(self.timeout, _LONGEST_CONNECT)
+        self.tokens: Tokens | None = None
+        if proxy.oauth:
+            self.tokens = Tokens(
+                proxy.oauth, proxy.ca_file, self._connect, self.scrub, clock, vault, self._through
+            )
+        self._tls = ssl.create_default_context(cafile=proxy.ca_file) if proxy.ca_file else None
+        self._descriptors = descriptors
+        self._session: aiohttp.ClientSession | None = None
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        self._session = self._session or open_session(
+            self._tls, self._connect, self._through, Confirming, self._descriptors.open_for_a_sender
+        )
+        return self._session
+
+    async def retire(self) -> None:
+        """Close once its calls have ended."""
+        self.retired = True
+        if not self.calls:
+            if self.tokens:
+                await self.tokens.close()
+            if self._session:
+                await self._session.close()

@@ -1,0 +1,49 @@
+"""One proxy with no flow file, and so no queue and no dashboard."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import Callable
+from contextlib import AsyncExitStack, closing
+
+from ... import Throttle
+from ...clock import Clock
+from ..api.bodies import Buffers
+from ..api.proxies import ProxiesApi
+from ..callers import Callers
+from ..config import Config
+from ..insulation import descriptors
+from ..insulation.processes import Processes
+from ..insulation.turns import Turns
+from ..proxy.live_proxy import LiveProxy
+from . import event_loop, logs
+from .ports import Ports
+
+
+def serve(config: Config, throttle: Throttle, on_ready: Callable[[str], object]) -> None:
+    """Run the only proxy of `config` until SIGTERM or SIGINT."""
+    logs.configure(config.log_format)
+    descriptors.raise_limit()
+    with asyncio.Runner(loop_factory=event_loop.new_loop) as runner:
+        runner.run(_serve(config, throttle, on_ready))
+
+
+async def _serve(config: Config, throttle: Throttle, on_ready: Callable[[str], object]) -> None:
+    ((name, proxy),) = config.proxies.items()
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with AsyncExitStack() as undo:
+        room, turns = descriptors.Descriptors(), Turns(undo.enter_context(closing(Processes())))
+        room.divide(0, 0)
+        live = LiveProxy(proxy, throttle, Callers(throttle.name or name), turns, room, Clock())
+        undo.push_async_callback(live.retire)
+        ports = Ports(None, room, undo)
+        app = ports.application()
+        ProxiesApi({name: live}, Buffers(), room, ports.hang_ups).mount_alone(app, name)
+        url = await ports.bind(app, config.listen)
+        ports.start()
+        on_ready(url)
+        await stop.wait()
+        await ports.drain(config.shutdown_timeout.total_seconds(), live.callers.stop_waiting)

@@ -1,0 +1,89 @@
+"""The addresses that are served, and the requests in progress on them."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ..._db.faults import StoreDamaged
+from ..api import bodies
+from ..api.hang_ups import HangUps
+from ..api.problems import problem, problems
+from ..callers import STOPPING
+from ..config import Address
+from ..insulation.descriptors import Descriptors
+from ..refusal import Refusal
+from .listener import Listener
+
+
+class Ports:
+    def __init__(
+        self,
+        tls: ssl.SSLContext | None,
+        descriptors: Descriptors,
+        undo: AsyncExitStack,
+        on_damage: Callable[[StoreDamaged], object] = lambda _: None,
+    ) -> None:
+        self._on_damage = on_damage
+        self.hang_ups = HangUps()
+        self._tls = tls
+        self._descriptors = descriptors
+        self._undo = undo
+        self._listeners: list[Listener] = []
+        self._requests = 0
+        self._stopping = False
+
+    def application(self) -> web.Application:
+        @web.middleware
+        async def count(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if self._stopping:
+                response = problem(Refusal(503, STOPPING, 1))
+                response.force_close()
+                return response
+            self._requests += 1
+            try:
+                return await problems(request, handler, self._on_damage)
+            finally:
+                self._requests -= 1
+
+        return web.Application(middlewares=[count])
+
+    async def bind(self, app: web.Application, address: Address) -> str:
+        """Returns its URL. Nothing is accepted before `start`."""
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            auto_decompress=False,
+            keepalive_timeout=bodies.STALL_SECONDS,  # also the time for a request's headers
+            shutdown_timeout=0.5,
+        )
+        await runner.setup()
+        self._undo.push_async_callback(runner.cleanup)
+        assert runner.server
+        self.hang_ups.follow(runner.server)
+        listener = Listener(runner.server, self._tls, self._descriptors)
+        self._undo.callback(listener.close)
+        self._listeners.append(listener)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+        bound = Address(host, await listener.bind(address))
+        return f"{'https' if self._tls else 'http'}://{bound}"
+
+    def start(self) -> None:
+        for listener in self._listeners:
+            listener.start()
+
+    async def drain(self, seconds: float, stop_waiting: Callable[[], object]) -> None:
+        """Take no more requests, and give those in progress so long to end."""
+        self._stopping = True
+        for listener in self._listeners:
+            listener.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._requests:
+                    stop_waiting()
+                    await asyncio.sleep(0.01)

@@ -1,0 +1,101 @@
+"""The proxies and budgets of a running relay, which answer their callers and queue nothing."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from ... import StoreUnavailable, Throttle
+from ...clock import Clock
+from ..callers import Callers, LiveBudget
+from ..config import Config
+from ..insulation.descriptors import Descriptors
+from ..insulation.turns import Turns
+from ..proxy.live_proxy import LiveProxy
+from ..queue import Calling, Queue
+from ..worker import Worker
+
+Made = tuple[dict[str, LiveProxy], dict[str, LiveBudget]]
+
+
+class Services:
+    """Callers are known by their table in the flow file, and stay in line across a reload."""
+
+    def __init__(self, queue: Queue, store: Worker, descriptors: Descriptors, clock: Clock) -> None:
+        self.proxies: dict[str, LiveProxy] = {}
+        self.budgets: dict[str, LiveBudget] = {}
+        self._queue = queue
+        self._store = store
+        self._descriptors = descriptors
+        self._clock = clock
+        self._callers: dict[str, Callers] = {}
+
+    def make(
+        self, config: Config, throttle: Callable[[str], Throttle], turns: Mapping[str, Turns]
+    ) -> Made:
+        """It may block, and changes nothing until `use`."""
+        proxies = {
+            name: LiveProxy(
+                proxy,
+                throttle(proxy.budget),
+                self._callers.get(f"proxies.{name}") or Callers(name),
+                turns[f"proxies.{name}"],
+                self._descriptors,
+                self._clock,
+                self._queue.vault,
+            )
+            for name, proxy in config.proxies.items()
+        }
+        budgets = {
+            name: LiveBudget(
+                table, throttle(name), self._callers.get(f"budgets.{name}") or Callers(name)
+            )
+            for name, table in config.budgets.items()
+        }
+        return proxies, budgets
+
+    def use(self, made: Made) -> list[LiveProxy]:
+        """Returns the proxies that are to be retired."""
+        before = list(self.proxies.values())
+        self.proxies.clear()
+        self.budgets.clear()
+        self.proxies.update(made[0])
+        self.budgets.update(made[1])
+        self._callers |= {f"proxies.{name}": each.callers for name, each in self.proxies.items()}
+        self._callers |= {f"budgets.{name}": each.callers for name, each in self.budgets.items()}
+        for callers in self._callers.values():
+            callers.outranked = None
+        return before
+
+    def by_budget(self) -> Mapping[str, list[Callers]]:
+        found = defaultdict[str, list[Callers]](list)
+        for name, budget in self.budgets.items():
+            found[name].append(budget.callers)
+        for live in self.proxies.values():
+            found[live.proxy.budget].append(live.callers)
+        return found
+
+    def stop_waiting(self) -> None:
+        for callers in self._callers.values():
+            callers.stop_waiting()
+
+    def calling(self) -> dict[str, Calling]:
+        return {name: callers.now() for name, callers in self._callers.items()}
+
+    async def write_totals(self) -> None:
+        totals = {name: each.unwritten for name, each in self._callers.items() if each.unwritten}
+        if not totals:
+            return
+        for name in totals:
+            self._callers[name].unwritten = Counter()
+        try:
+            await self._store.call(partial(self._queue.add_calls, totals))
+        except StoreUnavailable:
+            for name, own in totals.items():
+                self._callers[name].unwritten += own
+            raise
+
+    async def close(self) -> None:
+        for live in self.proxies.values():
+            await live.retire()
