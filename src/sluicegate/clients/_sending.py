@@ -139,7 +139,7 @@ class Throttler(Generic[Request]):
         new_permit = self._terms(request, exchange)
         resends, restarts = self._resends, _RESTARTS
         while True:
-            reply = None
+            reply = ending = None
             try:
                 with new_permit() as permit:
                     try:
@@ -162,6 +162,8 @@ class Throttler(Generic[Request]):
                     if again:
                         exchange.discard(reply)
             except BaseException:
+                if ending:
+                    ending.free()  # an interrupt's traceback would keep it alive
                 if reply is not None:
                     exchange.discard(reply)
                 raise
@@ -173,7 +175,7 @@ class Throttler(Generic[Request]):
         new_permit = self._terms(request, exchange)
         resends, restarts = self._resends, _RESTARTS
         while True:
-            reply = None
+            reply = ending = None
             try:
                 async with new_permit() as permit:
                     try:
@@ -195,6 +197,8 @@ class Throttler(Generic[Request]):
                     if again:
                         await exchange.adiscard(reply)
             except BaseException:
+                if ending:
+                    ending.free()  # an interrupt's traceback would keep it alive
                 if reply is not None:
                     await exchange.adiscard(reply)
                 raise

@@ -52,7 +52,7 @@ class Ending:
                 with suppress(StoreUnavailable):
                     self._permit.settle(cost)
         finally:
-            self._free()
+            self.free()
 
     async def aend(self, whole: bool = False) -> None:
         try:
@@ -60,13 +60,13 @@ class Ending:
                 with suppress(StoreUnavailable):
                     await self._permit.asettle(cost)
         finally:
-            self._free()
+            self.free()
 
     def _total(self, whole: bool) -> Cost | None:
         bill, self._bill = self._bill, None
         return bill.total(self._permit.cost, whole) if bill else None
 
-    def _free(self) -> None:
+    def free(self) -> None:
         place, self._place = self._place, None
         if place:
             place.release()
