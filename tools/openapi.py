@@ -17,7 +17,7 @@ Json = dict[str, Any]
 PROBLEMS = {
     "400": "The body is not JSON.",
     "401": "The admin token is missing or wrong.",
-    "404": "There is no such flow or message.",
+    "404": "There is no such flow, budget or message.",
     "409": "It cannot be done as things stand.",
     "413": "The body is larger than 1 MiB.",
     "422": "An argument is wrong.",

@@ -32,6 +32,7 @@ from .replies import Advice, Headers, read_reply
 from .results import Outcome, Status
 from .sources import Source
 from .stores import open_store
+from .stores.contract import Amounts
 from .stores.default import Default, open_default_store
 
 if TYPE_CHECKING:
@@ -143,6 +144,12 @@ class Throttle:
         self._gate.check_cost(first, key)
         permit = RequestPermit(self._gate, key, first, wait_of(wait), check_priority(priority))
         permit.estimate, permit.source = cost if callable(cost) else None, source
+        return permit
+
+    def _past_permit(self, key: str, sent: int, amounts: Amounts, source: Source | None) -> Permit:
+        """For `obey`: a permit that any process took, at the store's time `sent`."""
+        permit = Permit(self._gate, key, amounts, None, 0)
+        permit.posted, permit.source = (sent, amounts, {}, {}), source
         return permit
 
     def run(

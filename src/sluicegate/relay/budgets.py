@@ -36,7 +36,7 @@ class Budgets:
         self.overrides: Overrides = {}
         self._clock = clock
         self._lock = threading.Lock()
-        self._throttles: dict[tuple[str, float | None, bool], tuple[Throttle, _Terms]] = {}
+        self._throttles: dict[tuple[object, ...], tuple[Throttle, _Terms]] = {}
 
     def throttle(
         self, config: Config, budget: str, *, waiters: bool = False, margin: float | None = None
@@ -45,10 +45,18 @@ class Budgets:
         table, override = config.tables[budget], self.overrides.get(budget)
         limits = [*map(Limit.parse, override)] if override else table.limit
         terms = _Terms(limits, table.overall, table.keys)
-        name = budget, table.margin if margin is None else margin, waiters
+        stated = table.margin if margin is None else margin
+        name = budget, stated, table.follow_quota, waiters
         if name not in self._throttles:
             store = config.store.get_secret_value()
-            opened = Throttle(*limits, margin=name[1], store=store, name=budget, clock=self._clock)
+            opened = Throttle(
+                *limits,
+                margin=stated,
+                follow_quota=table.follow_quota,
+                store=store,
+                name=budget,
+                clock=self._clock,
+            )
             self._throttles.setdefault(name, (opened, _Terms(limits, (), {})))
         with self._lock:
             throttle, before = self._throttles[name]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .. import Throttle, Throttled
 from ..permit import RequestPermit
+from ..sources import Source
 from .config import Budget
 from .queue import Calling, Cost
 from .refusal import Refusal
@@ -27,10 +28,11 @@ _SECONDS_BETWEEN_COMPLAINTS = 10.0
 
 
 class _Waiter:
-    __slots__ = ("dismissed", "key", "priority", "since", "task")
+    __slots__ = ("dismissed", "key", "priority", "since", "source", "task")
 
-    def __init__(self, key: str, priority: int) -> None:
+    def __init__(self, key: str, priority: int, source: Source | None) -> None:
         self.key, self.priority, self.since = key, priority, time.monotonic()
+        self.source = source
         self.task = asyncio.current_task()
         self.dismissed = False
 
@@ -41,7 +43,7 @@ class Callers:
     def __init__(self, name: str) -> None:
         self.name = name
         self.in_flight = 0
-        self.outranked: Callable[[str, int], float] | None = None
+        self.outranked: Callable[[str, int, Source | None], float] | None = None
         self.unwritten = Counter[str]()
         self._waiters: dict[_Waiter, None] = {}
         self._admitted: deque[list[int]] = deque(maxlen=60)  # each second, and its count
@@ -50,22 +52,30 @@ class Callers:
         self._complained_at = -math.inf
 
     async def admit(
-        self, throttle: Throttle, key: str, cost: Cost, wait: float, priority: int = 0
+        self,
+        throttle: Throttle,
+        key: str,
+        cost: Cost,
+        wait: float,
+        priority: int = 0,
+        source: Source | None = None,
     ) -> RequestPermit:
         """A caller that is cancelled leaves the line, and spends nothing."""
         if len(self._waiters) >= MOST_WAITING:
             self.count("throttled")
             raise Refusal(503, "Too many callers are waiting for permits. Try again.", 1)
-        self._waiters[waiter := _Waiter(key, priority)] = None
+        self._waiters[waiter := _Waiter(key, priority, source)] = None
         try:
-            while self.outranked and (pause := self.outranked(key, priority)) > 0:
+            while self.outranked and (pause := self.outranked(key, priority, source)) > 0:
                 if (wait := wait - pause) < 0:
                     raise Throttled(pause, key)
                 await asyncio.sleep(pause)
             try:
-                permit = await throttle._request_permit(key, cost, 0, priority).__aenter__()
+                permit = await throttle._request_permit(key, cost, 0, priority, source).__aenter__()
             except Throttled:
-                permit = await throttle._request_permit(key, cost, wait, priority).__aenter__()
+                permit = await throttle._request_permit(
+                    key, cost, wait, priority, source
+                ).__aenter__()
         except Throttled as throttled:
             self.count("throttled")
             raise Refusal(429, str(throttled), throttled.retry_after) from None
@@ -85,10 +95,10 @@ class Callers:
             if waiter.task and not waiter.dismissed:
                 waiter.dismissed = waiter.task.cancel()
 
-    def waiting(self) -> Iterator[tuple[str, int]]:
-        """The key and priority of each that the limit holds up."""
+    def waiting(self) -> Iterator[tuple[str, int, Source | None]]:
+        """The key, priority and source of each that the limit holds up."""
         before = time.monotonic() - _REALLY_WAITING
-        return ((each.key, each.priority) for each in self._waiters if each.since < before)
+        return ((w.key, w.priority, w.source) for w in self._waiters if w.since < before)
 
     def count(self, figure: str) -> None:
         self.unwritten[figure] += 1
@@ -102,7 +112,7 @@ class Callers:
 
     def now(self) -> Calling:
         now = time.monotonic()
-        by_key = Counter(key for key, _ in self.waiting())
+        by_key = Counter(key for key, *_ in self.waiting())
         keys = {self._last_key: 0} if not by_key else dict(by_key.most_common(_KEYS_SHOWN))
         oldest = next(iter(self._waiters), None)
         return Calling(

@@ -1,10 +1,10 @@
-"""When a queued message is expected to leave, if only the limits hold it back."""
+"""When a queued message is expected to leave, if only limits and quotas hold it back."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from .. import LimitStatus, Status
+from .. import LimitStatus, QuotaStatus, Status
 from ..limit import Limit
 from .config import Batch
 from .queue import Load
@@ -26,8 +26,26 @@ def eta(status: Status, line: Load, budget: Load | None = None, lines: int = 1) 
     return seconds
 
 
+def learned_eta(status: Status, line: Load, budget: Load | None = None, lines: int = 1) -> float:
+    """The same, by what replies have taught: the quotas, and the rate of "auto".
+
+    The next reply can change it greatly, so nothing is refused on its account.
+    """
+    seconds = max((_under_quota(quota, line) for quota in status.quotas), default=0.0)
+    for limits, load, place in _contests(status, line, budget or line, lines):
+        for state in limits:
+            if state.rate:
+                before = load.units * (place - 1) / max(load.count, 1)
+                seconds = max(seconds, max(status.paused, state.retry_after) + before / state.rate)
+    return seconds
+
+
+def has_learned(status: Status) -> bool:
+    return bool(status.quotas) or any(state.rate for state in status.limits)
+
+
 def best_eta(status: Status, line: Load, budget: Load, lines: int) -> float:
-    """The same, had nothing been spent and at the luckiest moment of each window."""
+    """`eta`, had nothing been spent and at the luckiest moment of each window."""
     return max(_unhindered(*contest) for contest in _contests(status, line, budget, lines))
 
 
@@ -36,9 +54,21 @@ def batch_size(batch: Batch, status: Status, load: Load, length: float) -> int:
     fits = [
         _fit(s.limit.capacity, s.limit, load)
         for s in status.limits
-        if load.measures.get(s.limit.measure or "")
+        if load.measures.get(s.limit.measure or "") or s.limit.measure == "messages"
     ]
     return max(min(batch.size, int(batch.max_bytes // (length + 1)), *fits), 1)
+
+
+def _under_quota(quota: QuotaStatus, line: Load) -> float:
+    cost = line.measures.get(quota.measure, line.count if quota.measure == "requests" else 0)
+    if (over := cost - quota.remaining) <= 0:
+        return quota.retry_after
+    if not quota.limit:
+        return quota.reset_after
+    if not quota.steady:
+        return quota.reset_after + (over - 1) // quota.limit * quota.window
+    missing = quota.limit - quota.remaining
+    return over * (quota.reset_after / missing if missing > 0 else quota.window / quota.limit)
 
 
 def _contests(

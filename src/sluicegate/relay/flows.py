@@ -6,10 +6,15 @@ import hashlib
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 
+from yarl import URL
+
 from .. import Limit
+from ..sources import Source, source_of
 from .budgets import Budgets
 from .config import Config, ConfigError, Flow
 from .config.secrets import reveal
+from .config.urls import split_template
+from .destinations.session import basic
 from .queue import Conflict, Cut, FlowSpec, Queue
 
 
@@ -30,7 +35,27 @@ def spec(flow: Flow) -> FlowSpec:
         on_delivered=flow.on_delivered,
         on_dead=flow.on_dead,
         destination=_destination(flow),
+        source=" ".join(source(flow) or ()),
     )
+
+
+def source(flow: Flow) -> Source | None:
+    """Whose quota its requests spend. None for e-mail, or if a secret could not be read.
+
+    A permit is taken before its request is rendered, so a template stands for all that it gives.
+    """
+    if not (http := flow.http):
+        return None
+    try:
+        url = http.url.get_secret_value()
+        headers = {name.lower(): value.get_secret_value() for name, value in http.headers.items()}
+        if (login := URL(split_template(url)[0])).user or login.password:
+            headers["authorization"] = f"Basic {basic(login.user or '', login.password or '')}"
+        if http.oauth:
+            headers["authorization"] = http.oauth.identity
+    except ConfigError:
+        return None
+    return source_of(http.method, url, headers)
 
 
 def cut(flow: Flow, override: Sequence[str] | None) -> Cut | None:

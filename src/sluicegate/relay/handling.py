@@ -75,8 +75,13 @@ def _digest(text: str) -> str:
     return text and hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def read_cost(text: str) -> int:
+def read_cost(text: str, least: int = 1) -> int:
     digits = (text := text.strip()).removesuffix(".0")
-    if digits.isascii() and digits.isdigit() and len(digits) <= _COST_DIGITS and int(digits):
+    if (
+        digits.isascii()
+        and digits.isdigit()
+        and len(digits) <= _COST_DIGITS
+        and int(digits) >= least
+    ):
         return int(digits)
-    raise Refusal(422, f"The cost must be a whole number from 1, but it is {text[:40]!r}.")
+    raise Refusal(422, f"The cost must be a whole number from {least}, but it is {text[:40]!r}.")

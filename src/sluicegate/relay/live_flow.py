@@ -10,7 +10,7 @@ from ..clock import Clock
 from .config import Flow
 from .destinations import open_destination
 from .destinations.placed import Placed
-from .flows import cut
+from .flows import cut, source
 from .insulation.places import Share
 from .insulation.turns import Turns
 from .queue import Vault
@@ -27,6 +27,7 @@ class Inlet:
         self.flow = flow
         self.name = flow.name
         self.throttle = throttle
+        self.source = source(flow)
         self.shaper = shaper_of(flow, flows)
         self.handshake = None
         if flow.handshake is not None:

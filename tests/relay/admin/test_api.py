@@ -39,7 +39,7 @@ class Api:
     async def __call__(self, method, path, *, headers=None, flow="f", id="0", **options):
         if headers is None:
             headers = {"Authorization": f"Bearer {self.relay.admin_token}"}
-        url = self.relay.admin_url + path.format(flow=flow, id=id)
+        url = self.relay.admin_url + path.format(flow=flow, budget=flow, id=id)
         answer = await self.relay.request(method, url, headers=headers, **options)
         operation = SPEC["paths"][path][method.lower()]
         response = operation["responses"][str(answer.status)]
@@ -123,6 +123,7 @@ async def test_every_route_does_its_work_and_answers_as_documented(tmp_path, rec
         assert (await api("POST", f"{here}/install")).json["state"] == "running"
         assert await api.send("b")
 
+        assert (await api("POST", "/api/budgets/{budget}/resume")).status == 200
         assert (await api("GET", "/api/backup")).body.startswith((b"SQLite format 3", b"PGDMP"))
         assert b"sluicegate_messages" in (await api("GET", "/metrics")).body
         assert api.succeeded == DOCUMENTED

@@ -8,12 +8,19 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ...limit import AUTO
 from ..exits import WRONG_USE, Failure
 from ..options import flow_file, flow_name, json_flag, operations_on
 from ..output.terminal import counted, progress, report
 
 if TYPE_CHECKING:
+    from ...relay.admin.reports import FlowReport
     from ...relay.queue import State
+
+
+def _report_state(flow: FlowReport, as_json: bool) -> None:
+    queued = counted(flow.counts["queued"])
+    report(flow, as_json, lambda: f"{flow.name} is {flow.state}, with {queued} queued.")
 
 
 def _life_cycle(name: str, help: str) -> click.Command:
@@ -23,17 +30,34 @@ def _life_cycle(name: str, help: str) -> click.Command:
     @json_flag
     def command(flow: str, path: Path, as_json: bool) -> None:
         with operations_on(path) as operations:
-            result = getattr(operations, name)(flow)
-        queued = counted(result.counts["queued"])
-        report(result, as_json, lambda: f"{flow} is {result.state}, with {queued} queued.")
+            _report_state(getattr(operations, name)(flow), as_json)
 
     return command
 
 
 pause = _life_cycle("pause", "Go on taking messages in, and release none.")
-resume = _life_cycle("resume", "End a pause, or tell a held flow to carry on.")
 install = _life_cycle("install", "Take messages in again, and release those that were kept.")
 uninstall = _life_cycle("uninstall", "Answer 404 and release nothing. Messages stay until expiry.")
+
+
+@click.command()
+@flow_name
+@flow_file
+@json_flag
+def resume(flow: str, path: Path, as_json: bool) -> None:
+    """End a pause, or tell a held flow to carry on.
+
+    If the flow was not paused by command, this lifts the pauses that its destination asked for.
+    The name of a proxy or a budget does the same for that.
+    """
+    with operations_on(path) as operations:
+        config = operations.config
+        if flow not in config.flows and (
+            table := config.proxies.get(flow) or config.budgets.get(flow)
+        ):
+            report(operations.resume_budget(table.budget), as_json, lambda: f"{flow} is resumed.")
+        else:
+            _report_state(operations.resume(flow), as_json)
 
 
 @click.command()
@@ -49,7 +73,7 @@ def limit(flow: str, limits: tuple[str, ...], reset: bool, path: Path, as_json: 
     """
     if reset == bool(limits):
         raise click.UsageError('Give either limits, such as "5/10s", or --reset.')
-    if any(text[:1].isalpha() for text in limits[1:]):
+    if any(text[:1].isalpha() and text.lower() != AUTO for text in limits[1:]):
         raise click.UsageError(f'Put a limit that has spaces in quotes: "{" ".join(limits)}".')
     with operations_on(path) as operations:
         result = operations.reset_limit(flow) if reset else operations.limit(flow, limits)

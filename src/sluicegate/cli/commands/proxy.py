@@ -18,10 +18,16 @@ from ..output.terminal import say
 @click.command()
 @click.argument("url")
 @click.option(
-    "--limit", "limits", multiple=True, required=True, help='Such as "10/s". It can be repeated.'
+    "--limit",
+    "limits",
+    multiple=True,
+    required=True,
+    help='Such as "10/s", or "auto". It can be repeated.',
 )
 @click.option("--listen", default="127.0.0.1:8080", show_default=True, metavar="HOST:PORT")
 @click.option("--wait", metavar="TIME", help='The longest that a call waits. Default: "30s".')
+@click.option("--margin", metavar="TIME", help='How much slower one trip may be, or "auto".')
+@click.option("--follow-quota/--no-follow-quota", default=True, help="Obey quota headers. Default.")
 @click.option("--meter", type=click.Choice(["llm"]), help="Count the tokens of calls to an LLM.")
 @click.option("--name", help="Throttles with this name share the limit. Default: the URL's host.")
 @click.option("--token-env", metavar="NAME", help="A variable with the token that callers need.")
@@ -31,6 +37,8 @@ def proxy(
     limits: tuple[str, ...],
     listen: str,
     wait: str | None,
+    margin: str | None,
+    follow_quota: bool,
     meter: str | None,
     name: str | None,
     token_env: str | None,
@@ -44,6 +52,7 @@ def proxy(
     from ...relay.server import lone_proxy
 
     settings: dict[str, Any] = {"upstream": url, "limit": limits, "wait": wait, "meter": meter}
+    settings["margin"] = f"{margin}s" if re.fullmatch("[0-9.]+", margin or "") else margin
     lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items() if value]
     lines += [f"token.env = {json.dumps(token_env)}"] if token_env else []
     text = "\n".join(
@@ -54,7 +63,11 @@ def proxy(
     except ConfigError as error:
         raise click.UsageError(_as_options(str(error))) from None
     host = urlsplit(url).netloc.rpartition("@")[2].lower()
-    with closing(Throttle(*config.proxies["p"].limit, name=name or host)) as throttle:
+    table = config.proxies["p"]
+    throttle = Throttle(
+        *table.limit, name=name or host, margin=table.margin, follow_quota=follow_quota
+    )
+    with closing(throttle):
         try:
             lone_proxy.serve(
                 config, throttle, lambda own: say(f"Listening. Call {own} in place of {host}.")

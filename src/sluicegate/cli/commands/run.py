@@ -95,7 +95,8 @@ def _open_throttle(path: Path, budget: str, margin: float | None) -> Iterator[Th
     if budget not in config.tables:
         raise not_in_file("budget", budget, sorted(config.tables))
     if margin is None:
-        margin = max(MARGIN, config.tables[budget].margin or 0)
+        stated = config.tables[budget].margin
+        margin = max(MARGIN, stated) if isinstance(stated, float) else MARGIN
     with closing(Budgets()) as budgets:
         with closing(open_queue(config.store.get_secret_value())) as queue:
             budgets.overrides = overrides(queue.flows())

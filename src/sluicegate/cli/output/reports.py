@@ -8,10 +8,11 @@ from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.text import Text
 
-from ...relay.admin.reasons import duration
+from ...relay.admin.reasons import duration, pace
 from ...relay.admin.reports import (
     CallsReport,
     FlowReport,
+    LearnedReport,
     MessagePage,
     MessageReport,
     MessageSummary,
@@ -48,6 +49,7 @@ def _calls_view(heading: str, reports: list[CallsReport]) -> RenderableType:
         )  # fmt: skip
         if not one.served:
             notes.append(f"{one.name}: No relay is serving it.")
+        notes += [f"{one.name}: {note}" for note in _learned(one.learned)]
         if room.paused:
             notes.append(
                 f"{one.name}: The upstream asked for a pause, with {duration(room.paused)} left."
@@ -93,7 +95,7 @@ def _flows_view(report: StatusReport) -> RenderableType:
 
 def _asides(flow: FlowReport) -> list[str]:
     """What a flow has besides its backlog."""
-    notes = []
+    notes = _learned(flow.learned)
     if scheduled := flow.counts["scheduled"]:
         notes.append(f"{scheduled:,} scheduled, the next {_from_now(flow.next_scheduled)}.")
     if flow.callback_error:
@@ -103,6 +105,26 @@ def _asides(flow: FlowReport) -> list[str]:
             notes.append(
                 f"{counted(each.requests, 'request')} refused with {each.status}, "
                 f"the last {duration(max(ago, 0))} ago. {each.detail}"
+            )
+    return notes
+
+
+def _learned(reports: list[LearnedReport]) -> list[str]:
+    notes = [
+        f"The overall limit auto is at {pace(r.overall_rate)}."
+        for r in reports[:1]
+        if r.overall_rate
+    ]
+    for one in reports:
+        for_key = f' for key "{one.key}"' if one.key else ""
+        if one.rate:
+            notes.append(f"The limit auto is at {pace(one.rate)}{for_key}.")
+        for quota in one.quotas:
+            name = f' "{quota.name}"' if quota.name != quota.measure else ""
+            of = f" of {quota.limit:,}" if quota.limit else ""
+            notes.append(
+                f"The quota{name} leaves {quota.remaining:,}{of} {quota.measure}{for_key}, "
+                f"and is full again in {duration(quota.reset_after)}."
             )
     return notes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...limit import Limit
+from ...limit import AUTO, Limit
 from ..queue import Traffic
 from .reports import ActivityReport, moment
 
@@ -22,7 +22,7 @@ def activity(
     keyed: bool,
 ) -> ActivityReport:
     candidates = (overall or limits) if keyed else (*limits, *overall)
-    counted = [limit for limit in candidates if not limit.measure]
+    counted = [limit for limit in candidates if not limit.measure and limit.window != AUTO]
     step = _step(span, counted)
     steps = span // step
     start = (int(now) // step - steps + 1) * step

@@ -9,7 +9,7 @@ from ... import Throttle
 from ..budgets import Budgets
 from ..config import Budget, Config, Proxy
 from ..queue import Calls, Queue
-from .reports import CallsReport, RoomReport, moment
+from .reports import CallsReport, RoomReport, learned, moment
 
 _KEYS_SHOWN = 5
 _NONE = Calls({}, ())
@@ -37,6 +37,7 @@ def _report(name: str, throttle: Throttle, calls: Calls) -> CallsReport:
     for relay in relays:
         by_key.update(relay.keys)
     keys = dict(by_key.most_common(_KEYS_SHOWN)) or {"": 0}
+    statuses = dict(zip(keys, throttle.statuses(keys), strict=True))
     failed_at, failure = max(((each.failed_at, each.failure) for each in relays), default=(0, ""))
     return CallsReport(
         name=name,
@@ -63,6 +64,7 @@ def _report(name: str, throttle: Throttle, calls: Calls) -> CallsReport:
                 retry_after=room.retry_after,
                 paused=room.paused,
             )
-            for key, room in zip(keys, throttle.statuses(keys), strict=True)
+            for key, room in statuses.items()
         ],
+        learned=[one for key, status in statuses.items() for one in learned(key, status)],
     )

@@ -6,10 +6,11 @@ from collections import defaultdict
 from functools import cache
 
 from ... import Status
+from ...sources import Source
 from .. import flows
 from ..budgets import Budgets
 from ..config import Config
-from ..eta import batch_size, eta
+from ..eta import batch_size, eta, learned_eta
 from ..queue import AttemptRecord, FlowState, Line, Load, Message, Queue
 from . import reasons
 from .reports import (
@@ -20,6 +21,7 @@ from .reports import (
     MessageSummary,
     RefusedReport,
     Waiting,
+    learned,
     moment,
 )
 
@@ -45,6 +47,7 @@ class Forecast:
         # These are the limits that the relay applies: the file may be newer.
         budgets.overrides = {f.budget: self.flows[name].limits for name, f in config.flows.items()}
         self._busiest = cache(lambda name: queue.busiest(name, BUSIEST))
+        self._status = cache(self._look)
         self._oldest = cache(lambda name: queue.messages(name, "queued", limit=1).messages)
 
     def flow(self, name: str) -> FlowReport:
@@ -75,6 +78,11 @@ class Forecast:
             waiting=keys[0].waiting if keys else reasons.damaged(flow) or self._while_probing(flow),
             held_keys=flow.stopped_keys,
             keys=keys,
+            learned=[
+                one
+                for key in lines or self._last_key(flow)
+                for one in learned(key, self._status(name, key))
+            ],
             next_scheduled=moment(scheduled[0].not_before) if scheduled else None,
             urgent=flow.load.above(0).count,
             batch_size=table.batch.size if table and table.batch else None,
@@ -142,9 +150,7 @@ class Forecast:
         """Why the last message of the line waits, and when it leaves."""
         if stopped := reasons.stopped(flow, self.now) or reasons.held(flow, line, self.now):
             return stopped, None
-        table = self._config.flows.get(flow.spec.name)
-        throttle = table and not table.to and self._budgets.throttle(self._config, table.budget)
-        status = throttle.status(line.key) if throttle else None
+        status = self._status(flow.spec.name, line.key)
         size = self._batch_size(flow, line, status)
         waiting = reasons.slowed(
             flow,
@@ -153,7 +159,9 @@ class Forecast:
             lambda: self._last_attempt(flow, line),
             self.now,
         )
-        if waiting.reason in ("limit", "turn") and (fault := reasons.failing(flow, line, self.now)):
+        if waiting.reason in ("limit", "quota", "turn") and (
+            fault := reasons.failing(flow, line, self.now)
+        ):
             return fault, None
         if status is None:
             return waiting, None
@@ -163,6 +171,21 @@ class Forecast:
                 return waiting, None
             seconds = max(seconds, paced)
         return waiting, max(self.now + seconds, line.due_at or 0)
+
+    def _look(self, name: str, key: str) -> Status | None:
+        if not (table := self._config.flows.get(name)) or table.to:
+            return None
+        source = self.flows[name].spec.source.split()
+        throttle = self._budgets.throttle(self._config, table.budget)
+        return throttle.status(key, source=Source(*source) if source else None)
+
+    def _last_key(self, flow: FlowState) -> list[str]:
+        if not flow.totals.get("released"):
+            return []
+        table = self._config.flows.get(flow.spec.name)
+        if table and table.key is None:
+            return [""]
+        return [each.key for each in self._queue.messages(flow.spec.name, None, limit=1).messages]
 
     def _batch_size(self, flow: FlowState, line: Line, status: Status | None) -> int:
         table, first = self._config.flows.get(flow.spec.name), self._first(flow)
@@ -188,7 +211,7 @@ class Forecast:
                     before = rival.load.above(priority).rebatched(its_size, 1)
                     level = rival.load.down_to(priority).rebatched(its_size, 1)
                     contenders.merge(level.some(min(before.count + own.count, level.count)))
-        return eta(status, contenders, budget, lines)
+        return max(each(status, contenders, budget, lines) for each in (eta, learned_eta))
 
     def _by_pace(self, flow: FlowState, place: int, size: int) -> float | None:
         """Where the destination is slower than the limit, the last seconds show how slow."""

@@ -128,11 +128,21 @@ class Operations:
         return self.flow(flow)
 
     def resume(self, flow: str) -> FlowReport:
-        """End a pause. With none to end, tell a held flow to carry on."""
-        if not self._installed(flow).installed:
+        """End a pause. With none to end, lift the destination's, and have a held flow carry on."""
+        if not (state := self._installed(flow)).installed:
             raise Refusal(409, f'The flow "{flow}" is uninstalled, not paused. Install it.')
+        if not state.paused and state.spec.budget in self.config.tables:
+            self._lift_pauses(state.spec.budget)
         self._queue.resume(flow)
         return self.flow(flow)
+
+    def resume_budget(self, budget: str) -> StatusReport:
+        """Lift the pauses that replies asked of a budget or a proxy, and forget its quotas."""
+        if budget not in self.config.tables:
+            known = ", ".join(self.config.tables) or "none"
+            raise Refusal(404, f'There is no budget "{budget}". The budgets are: {known}.')
+        self._lift_pauses(budget)
+        return self.status()
 
     def install(self, flow: str) -> FlowReport:
         """Take messages in again, and release those that have not expired."""
@@ -250,6 +260,10 @@ class Operations:
         if flow not in self._forecast(flow).stored:
             flows.install_if_new(self.config, self._queue, self._budgets, flow)
         return self._queue.flows()[flow]
+
+    def _lift_pauses(self, budget: str) -> None:
+        self._budgets.throttle(self.config, budget).resume()
+        self._queue.pauses_lifted(budget)
 
     def _has_a_queue(self, flow: str) -> None:
         if (table := self.config.flows.get(flow)) and table.to:

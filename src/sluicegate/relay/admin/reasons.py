@@ -33,6 +33,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 86400:.0f} days"
 
 
+def pace(rate: float) -> str:
+    """Calls a second, written as a limit is."""
+    unit, seconds = ("s", 1) if rate >= 1 else ("minute", 60) if rate >= 1 / 60 else ("hour", 3600)
+    return f"{rate * seconds:,.1f}".removesuffix(".0") + f"/{unit}"
+
+
 def damaged(flow: FlowState) -> Waiting | None:
     text = f"{flow.damage} Until then, the relay takes nothing in, and releases what it can."
     return Waiting(reason="store", text=text) if flow.damage else None
@@ -112,6 +118,10 @@ def slowed(
     """What sets the pace of one key's line. `last_attempt` reads that of its first message."""
     for_key = f' for key "{_cut(line.key)}"' if line.key else ""
     due_at = line.due_at or now
+    quota = max(status.quotas if status else (), key=lambda each: each.retry_after, default=None)
+    if status and quota and quota.retry_after and quota.retry_after >= status.retry_after:
+        text = f"The destination's quota of {quota.measure} is spent{for_key}. There is room in"
+        return _until("quota", text, now + quota.retry_after, now)
     if status and status.paused:
         last = last_attempt()
         refusal = _answer(last) if last and last.verdict == "slow_down" else ""
@@ -121,7 +131,8 @@ def slowed(
         state = max(spent, key=lambda state: state.retry_after)
         which = f"overall limit {state.limit}" if state.overall else f"limit {state.limit}{for_key}"
         opens = max(now + state.retry_after, due_at if state.remaining else now)
-        return _until("limit", f"The {which} is spent. The next slot opens in", opens, now)
+        text = f"is at {pace(state.rate)} for now" if state.rate else "is spent"
+        return _until("limit", f"The {which} {text}. The next slot opens in", opens, now)
     if due_at > now and line.gathering:
         return _until(
             "batch", f"The next batch{for_key} is not full. It leaves at the latest in", due_at, now
@@ -163,6 +174,8 @@ def _answer(attempt: AttemptRecord) -> str:
 
 def _binds(state: LimitStatus, line: Line) -> bool:
     """A flow at its limit has a little room now and then, which should not change the answer."""
+    if state.rate:
+        return not state.remaining
     cost = line.load.cost(state.limit.measure)
     each = cost / max(line.load.count, 1)
     nearly_spent = state.remaining <= max(state.limit.capacity // 10, each)

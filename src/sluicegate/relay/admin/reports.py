@@ -7,11 +7,12 @@ from typing import Literal, overload
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ... import Status
 from ..queue import State
 
 Reason = Literal[
     "uninstalled", "paused", "no_relay", "store", "destination", "template",
-    "slow_down", "retry", "limit", "not_before", "batch", "turn",
+    "slow_down", "retry", "limit", "quota", "not_before", "batch", "turn",
 ]  # fmt: skip
 
 _FAR_FUTURE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
@@ -41,6 +42,37 @@ class Waiting(Report):
     until: datetime | None = Field(
         default=None, description="When this reason ends, if that is known."
     )
+
+
+class QuotaReport(Report):
+    """A quota that the receiver has stated, less what has been sent since."""
+
+    name: str
+    measure: str = Field(description="What it counts, such as requests or tokens.")
+    limit: int | None = Field(description="Null if the receiver has not said.")
+    remaining: int
+    reset_after: float = Field(description="Seconds until it is full again.")
+    steady: bool = Field(description="Whether it gains room all the time, and not at its reset.")
+
+
+class LearnedReport(Report):
+    """What the receiver's replies have taught about one key."""
+
+    key: str
+    rate: float | None = Field(description='The calls a second that its limit "auto" allows now.')
+    overall_rate: float | None = Field(description='The same, for an `overall` of "auto".')
+    quotas: list[QuotaReport]
+
+
+def learned(key: str, status: Status | None) -> list[LearnedReport]:
+    """One report, or none if there is nothing to tell."""
+    rates = {each.overall: each.rate for each in status.limits if each.rate} if status else {}
+    if not (status and (rates or status.quotas)):
+        return []
+    quotas = [QuotaReport.model_validate(each, from_attributes=True) for each in status.quotas]
+    return [
+        LearnedReport(key=key, rate=rates.get(False), overall_rate=rates.get(True), quotas=quotas)
+    ]
 
 
 class KeyReport(Report):
@@ -84,6 +116,10 @@ class FlowReport(Report):
     keys: list[KeyReport] = Field(
         description="The keys with the most queued, busiest first, and then some that are held."
     )
+    learned: list[LearnedReport] = Field(
+        description="For those of `keys` that have a learned rate or a quota. "
+        "With nothing queued, for the key of the latest message."
+    )
     next_scheduled: datetime | None = Field(description="When a scheduled message is next due.")
     urgent: int = Field(description="The queued messages whose priority is above 0.")
     batch_size: int | None = Field(description="The most messages in one request, with `batch`.")
@@ -126,6 +162,9 @@ class CallsReport(Report):
     keys: list[RoomReport] = Field(
         description="The keys with the most callers waiting, or else the last one used."
     )
+    learned: list[LearnedReport] = Field(
+        description="For those of `keys` that have a learned rate or a quota, of any source."
+    )
 
 
 class StatusReport(Report):
@@ -146,7 +185,7 @@ class ActivityReport(Report):
     released: list[int] = Field(description="Attempts, since each one spends a permit.")
     limit: int | None = Field(
         description="The releases that the tightest limit allows in a step, a bucket's burst "
-        "aside. Null when every limit counts a measure."
+        'aside. Null when every limit counts a measure, or is "auto".'
     )
     per_key: bool = Field(description="Whether each of the flow's keys has `limit` to itself.")
 

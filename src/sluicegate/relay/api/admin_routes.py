@@ -78,6 +78,7 @@ ROUTES = (
     Route("DELETE", f"{FLOW}/limit", Operations.reset_limit, FlowReport),
     Route("POST", f"{FLOW}/replay", Operations.replay, Changed, Replay, slow=True),
     Route("POST", f"{FLOW}/purge", Operations.purge, Changed, Purge, slow=True),
+    Route("POST", "/api/budgets/{budget}/resume", Operations.resume_budget, StatusReport),
     Route("GET", "/api/backup", Operations.open_backup, "application/octet-stream", slow=True),
     Route("GET", "/metrics", Operations.metrics, "text/plain; version=0.0.4; charset=utf-8"),
 )

@@ -10,11 +10,14 @@ import math
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 from aiohttp import web
+from pydantic import Field, TypeAdapter
 
-from ... import Permit
+from ... import Permit, Throttle
+from ...replies import read_reply
+from ...sources import Source, source_of
 from ..callers import LiveBudget
 from ..config import Budget
 from ..part import valid_key
@@ -26,7 +29,12 @@ from .hang_ups import HangUps
 LONGEST_WAIT = 300
 _LARGEST_REQUEST = 64 * 2**10
 _LARGEST_REPORT = 2**20
-_NONCE, _CHECK = 12, 6
+_NONCE, _CHECK = 6, 6
+_LEAST_KEPT = 2.0  # seconds; margin="auto" learns from calls that outlast their margin
+
+_Whole = Annotated[int, Field(ge=0, lt=2**53)]
+_Word = Annotated[str, Field(pattern=r"^\w{0,200}$")]
+_ABOUT = TypeAdapter(tuple[str, _Whole, dict[_Word, _Whole], tuple[_Word, _Word, _Word] | None])
 
 
 class Permits:
@@ -36,23 +44,26 @@ class Permits:
         self._budgets = budgets
         self._buffers = buffers
         self._hang_ups = hang_ups
-        self._held: dict[str, Permit] = {}  # until a report, or the end of the margin
+        self._held: dict[str, Permit] = {}  # until a report, or until that could shorten no hold
 
     async def take(self, request: web.Request) -> web.Response:
         """POST /budgets/NAME/permits"""
         (budget, throttle, callers), fields = await self._read(
-            request, _LARGEST_REQUEST, "key", "cost", "wait"
+            request, _LARGEST_REQUEST, "key", "cost", "wait", "url", "method", "headers"
         )
         key, cost, wait = fields.get("key", ""), fields.get("cost", 1), fields.get("wait", 0)
         valid_key(key)
         if type(wait) not in (int, float) or not 0 <= wait <= LONGEST_WAIT:
             raise Refusal(422, f"wait: must be a number of seconds from 0 to {LONGEST_WAIT}.")
+        source = _source(fields)
         with self._hang_ups.cancelling(request):
-            permit = await callers.admit(throttle, key, cost, wait)
+            permit = await callers.admit(throttle, key, cost, wait, source=source)
 
-        id = _new_id(budget, key)
+        id = _new_id(budget, permit)
         self._held[id] = permit
-        asyncio.get_running_loop().call_later(permit.margin, self._release, id, False)
+        asyncio.get_running_loop().call_later(
+            max(permit.margin, _LEAST_KEPT), self._release, id, False
+        )
         return web.json_response({"id": id, "margin": _margin_left(permit)})
 
     async def report(self, request: web.Request) -> web.Response:
@@ -60,21 +71,16 @@ class Permits:
         (budget, throttle, callers), fields = await self._read(
             request, _LARGEST_REPORT, "status", "headers", "body"
         )
-        id, status, headers = request.match_info["id"], fields.get("status"), fields.get("headers")
-        key = _key_in(budget, id)
+        id, status = request.match_info["id"], fields.get("status")
+        permit = _permit_in(budget, throttle, id)
         if type(status) is not int or not 100 <= status <= 599:
             raise Refusal(422, "status: must be the HTTP status of the reply, such as 200.")
-        if not isinstance(headers, dict | None):
-            raise Refusal(422, 'headers: must be an object, such as {"Retry-After": "30"}.')
-        pairs = [
-            (name, str(value))
-            for name, values in (headers or {}).items()
-            for value in (values if isinstance(values, list) else [values])
-        ]
         body = fields.get("body", "")
         text = body if isinstance(body, str) else json.dumps(body)
-        if paused := await throttle.aobserve(status, pairs, key, text):
+        advice = read_reply(status, _headers(fields), throttle.clock.now(), text)
+        if advice.verdict in ("slow_down", "hold"):
             callers.count("refusals")
+        paused = await throttle.aobey(advice, permit=permit)
         self._release(id, True)
         return web.json_response({"paused": paused})
 
@@ -99,23 +105,50 @@ class Permits:
             permit.release(returned=returned, wait=False)
 
 
+def _headers(fields: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if not isinstance(headers := fields.get("headers", {}), dict):
+        raise Refusal(422, 'headers: must be an object, such as {"Retry-After": "30"}.')
+    return [
+        (name, str(value))
+        for name, values in headers.items()
+        for value in (values if isinstance(values, list) else [values])
+    ]
+
+
+def _source(fields: Mapping[str, Any]) -> Source | None:
+    if not fields.keys() & {"url", "method", "headers"}:
+        return None
+    url, method = fields.get("url"), fields.get("method", "GET")
+    if not isinstance(method, str):
+        raise Refusal(422, 'method: must be a text, such as "POST".')
+    with suppress(ValueError):
+        if isinstance(url, str) and url.lower().startswith(("http://", "https://")):
+            return source_of(method, url, _headers(fields))
+    raise Refusal(422, 'url: must be the URL of the call, such as "https://api.example.com/a".')
+
+
 def _margin_left(permit: Permit) -> float:
     """The limit holds only within the shortest margin. 0 stands for a budget with none."""
     left = permit.good_for()
-    return 0.0 if left == math.inf else max(round(left, 3), 0.0)
+    return 0.0 if left == math.inf else max(round(left, 3), 0.001)
 
 
-def _new_id(budget: Budget, key: str) -> str:
-    """An id carries its key, so a reply can be reported late, or to another relay."""
-    content = secrets.token_bytes(_NONCE) + key.encode()
+def _new_id(budget: Budget, permit: Permit) -> str:
+    """An id describes its permit, so a reply can be reported late, or to another relay."""
+    assert permit.ticket
+    about = json.dumps(
+        [permit.key, *permit.ticket[:2], permit.source], ensure_ascii=False, separators=(",", ":")
+    )
+    content = secrets.token_bytes(_NONCE) + about.encode()
     return base64.urlsafe_b64encode(_check(budget, content) + content).decode().rstrip("=")
 
 
-def _key_in(budget: Budget, id: str) -> str:
+def _permit_in(budget: Budget, throttle: Throttle, id: str) -> Permit:
     with suppress(ValueError):
         whole = base64.urlsafe_b64decode(id + "==")
         if whole[:_CHECK] == _check(budget, whole[_CHECK:]):
-            return whole[_CHECK + _NONCE :].decode()
+            key, sent, amounts, source = _ABOUT.validate_json(whole[_CHECK + _NONCE :])
+            return throttle._past_permit(key, sent, amounts, Source(*source) if source else None)
     raise Refusal(404, "This budget gave no permit with this id.")
 
 

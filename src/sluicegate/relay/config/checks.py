@@ -103,8 +103,9 @@ def _try_handling(flow: Flow, key: str, source: str) -> None:
 
 def _try_constant(key: str, text: str | None) -> None:
     readers = {"priority": read_priority, "not_before": read_not_before, "cost": read_cost}
+    read = partial(read_cost, least=0) if key.startswith("cost.") else readers.get(key)
     try:
-        if text is not None and (read := readers.get(key.partition(".")[0])):
+        if text is not None and read:
             read(text.strip())
     except Refusal as refusal:
         raise ValueError(refusal.detail.removeprefix(f"{key} ")) from None
@@ -177,5 +178,6 @@ def _terms(table: LimitedTable) -> dict[str, object]:
         "limit": set(table.limit),
         "overall": set(table.overall),
         "margin": table.margin,
+        "follow_quota": table.follow_quota,
         "keys": {key: set(limits) for key, limits in table.keys.items()},
     }

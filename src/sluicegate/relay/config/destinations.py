@@ -39,6 +39,11 @@ class OAuth(Table):
     client_auth: Annotated[Literal["basic", "body"], Lower] = "basic"
     params: dict[str, str] = {}
 
+    @property
+    def identity(self) -> str:
+        """Stands for its tokens in a request's source, since a quota outlasts each of them."""
+        return f"OAuth {self.client_id.get_secret_value()}"
+
 
 class ReplyRule(Table):
     when: str

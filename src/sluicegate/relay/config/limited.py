@@ -8,7 +8,7 @@ from ...limit import Limit
 from .errors import Fault
 from .secrets import Secret, checked
 from .table import Table
-from .values import Cost, Limits, Name, Priority, Seconds, SomeLimits, matching
+from .values import Cost, Limits, Margin, Name, Priority, SomeLimits, matching
 
 Bearer = Annotated[
     Secret, checked(matching(r"[!-~]+", "a token is printable ASCII with no spaces."))
@@ -18,7 +18,8 @@ Bearer = Annotated[
 class LimitedTable(Table):
     limit: SomeLimits
     overall: Limits = ()
-    margin: Seconds | None = None
+    margin: Margin | None = None
+    follow_quota: bool = True
     keys: dict[str, SomeLimits] = {}
     token: Bearer | None = None
     public: bool = False
@@ -64,10 +65,10 @@ class Spender(LimitedTable):
 
     def check_cost(self, limit: Limit) -> None:
         """Raises ValueError if its requests could not be charged to `limit`."""
-        if not limit.measure:
-            amount = 1 if isinstance(self.cost, dict) else self.cost
-        elif isinstance(self.cost, dict) and limit.measure in self.cost:
+        if isinstance(self.cost, dict) and limit.measure in self.cost:
             amount = self.cost[limit.measure]
+        elif limit.counts_calls:
+            amount = 1 if isinstance(self.cost, dict) else self.cost
         else:
             example = f'{{ {limit.measure} = "$json.{limit.measure}" }}'
             raise Fault("cost", f'"{limit}" counts {limit.measure}. Write cost = {example}.')

@@ -42,7 +42,7 @@ from .values import (
 _OF_A_QUEUE = {
     "limit", "overall", "margin", "keys", "key", "cost", "budget", "expire_after", "concurrency",
     "ordered", "max_attempts", "max_queue", "priority", "not_before", "batch", "supersede",
-    "on_delivered", "on_dead",
+    "on_delivered", "on_dead", "follow_quota",
 }  # fmt: skip
 
 

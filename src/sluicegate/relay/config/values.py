@@ -13,11 +13,11 @@ from email.headerregistry import Address as Mailbox
 from email.policy import SMTP
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 
-from ...limit import MAX_PERIOD, Limit, parse_duration
+from ...limit import AUTO, MAX_PERIOD, Limit, parse_duration
 from ..part import HIGHEST_PRIORITY
 from .secrets import Loading
 
@@ -84,10 +84,12 @@ def _above_zero(length: timedelta) -> timedelta:
     return length
 
 
-def _seconds(value: Any) -> float:
+def _margin(value: Any) -> float | Literal["auto"]:
+    if isinstance(value, str) and value.strip().lower() == AUTO:
+        return "auto"
     if type(value) in (int, float):
         if not 0 <= value <= MAX_PERIOD.total_seconds():
-            raise ValueError('must be seconds from 0, or a length of time such as "250ms".')
+            raise ValueError('must be seconds from 0, a length of time such as "250ms", or "auto".')
         value = f"{value:f}s"
     return _duration(value).total_seconds()
 
@@ -101,8 +103,8 @@ def _size(value: Any) -> int:
 
 
 def _cost(value: Any) -> int | str | dict[str, int | str]:
-    def amount(one: Any) -> int | str:
-        if (type(one) is int and one >= 1) or (isinstance(one, str) and one.strip()):
+    def amount(one: Any, least: int) -> int | str:
+        if (type(one) is int and one >= least) or (isinstance(one, str) and one.strip()):
             return one
         raise ValueError(
             'must be a whole number from 1, a template such as "$json.size", '
@@ -110,8 +112,8 @@ def _cost(value: Any) -> int | str | dict[str, int | str]:
         )
 
     if isinstance(value, dict) and value:
-        return {measure.lower(): amount(one) for measure, one in value.items()}
-    return amount(value)
+        return {measure.lower(): amount(one, 0) for measure, one in value.items()}
+    return amount(value, 1)
 
 
 def _priority(value: Any) -> int | str:
@@ -184,7 +186,7 @@ Limits = Annotated[tuple[Limit, ...], PlainValidator(_limits)]
 SomeLimits = Annotated[Limits, AfterValidator(_some)]
 Duration = Annotated[timedelta, PlainValidator(_duration)]
 SomeTime = Annotated[Duration, AfterValidator(_above_zero)]
-Seconds = Annotated[float, PlainValidator(_seconds)]
+Margin = Annotated[float | Literal["auto"], PlainValidator(_margin)]
 Size = Annotated[int, PlainValidator(_size)]
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Cost = Annotated[int | str | dict[str, int | str], PlainValidator(_cost)]

@@ -50,7 +50,7 @@ class Delivery:
         self.withdrawn = False
         self._queue = queue
         self._clock = clock
-        self._permit = permit
+        self.permit = permit
         self._checked_at = checked_at
 
     async def make(self, destination: Destination | None) -> Result | None:
@@ -60,19 +60,19 @@ class Delivery:
                 raise _Withdrawn
             result = await destination.deliver(self._parcel(), self._confirm)
         except (_Withdrawn, Lapsed):
-            await self._permit.acancel()
+            await self.permit.acancel()
             return None
         except asyncio.CancelledError:
-            self._permit.release(returned=False)
+            self.permit.release(returned=False)
             raise
         except Exception as error:
             log.exception("A delivery failed.", extra={"flow": self.head.flow})
             reply = f"The relay met {type(error).__name__}."
             result = Result(Advice("retry"), reply=reply, returned=False)
         if result.sent:
-            self._permit.release(returned=result.returned, wait=False)
+            self.permit.release(returned=result.returned, wait=False)
         else:
-            await self._permit.acancel()
+            await self.permit.acancel()
         return result
 
     def _parcel(self) -> Parcel:
@@ -92,14 +92,14 @@ class Delivery:
         """Returns when the first byte must have left, since a relay can be held up anywhere."""
         try:
             await self._check_claim()
-            if self._permit.stale:
+            if self.permit.stale:
                 async with asyncio.timeout(_LONGEST_CONFIRM_SECONDS):
-                    await self._permit.aconfirm()
+                    await self.permit.aconfirm()
                 await self._check_claim()
         except (TimeoutError, StoreUnavailable, ValueError):  # ValueError: the limit was lowered
             raise _Withdrawn from None
         now = self._clock.monotonic() / 1e6
-        by = min(now + self._permit.good_for(_LEAST_MARGIN), self._checked_at + _TRUSTED_SECONDS)
+        by = min(now + self.permit.good_for(_LEAST_MARGIN), self._checked_at + _TRUSTED_SECONDS)
         if by < now:
             log.warning(_TOO_SLOW, extra={"flow": self.head.flow})
             raise _Withdrawn

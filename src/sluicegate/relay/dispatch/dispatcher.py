@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from ... import StoreUnavailable, Throttle
+from ... import Permit, StoreUnavailable, Throttle
 from ...clock import Clock
 from ...replies import Advice
 from ..callers import Callers
@@ -17,9 +17,9 @@ from ..queue import Queue
 from ..worker import Worker
 from .delivery import Delivery
 from .outcomes import Ended
-from .plan import Capacity, Waiting
+from .plan import Capacity
 from .policy import rules_of
-from .round import PendingWrites, Rounds
+from .round import PendingWrites, Rounds, Waiters
 
 log = logging.getLogger("sluicegate.relay")
 
@@ -150,19 +150,15 @@ class Dispatcher:
             flow.bytes += delivery.head.size
         return wait
 
-    def _ahead(self) -> Waiting | None:
-        if not self._callers:
-            return None
-        ahead: dict[str, int] = {}
-        for key, priority in (waiter for each in self._callers for waiter in each.waiting()):
-            ahead[key] = max(priority, ahead.get(key, priority))
-        return ahead
+    def _ahead(self) -> Waiters | None:
+        return {one for each in self._callers for one in each.waiting()} if self._callers else None
 
     def _capacities(self) -> Iterator[Capacity]:
         for name, flow in self._flows.items():
             if flow.live and (free := flow.live.share.most_in_flight() - len(flow.deliveries)) > 0:
                 spare = MOST_BYTES_IN_FLIGHT - flow.bytes
-                yield Capacity(name, free, spare, not flow.deliveries, flow.live.cut)
+                idle = not flow.deliveries
+                yield Capacity(name, free, spare, idle, flow.live.cut, flow.live.source)
 
     async def _deliver(self, flow: _FlowInFlight, delivery: Delivery) -> None:
         live, key, ended = flow.live, delivery.head.key, Ended(delivery.claims)
@@ -171,7 +167,7 @@ class Dispatcher:
             if result and live:
                 ended = Ended(delivery.claims, result, rules_of(live.flow))
             if result and result.sent:
-                self._apply_pause(key, result.advice)
+                self._apply_pause(delivery.permit, result.advice)
             else:
                 self._pending.refunds |= {(name, key) for name in self._flows}
         except Exception:
@@ -182,13 +178,13 @@ class Dispatcher:
             flow.bytes -= delivery.head.size
             self.poke()
 
-    def _apply_pause(self, key: str, advice: Advice) -> None:
+    def _apply_pause(self, permit: Permit, advice: Advice) -> None:
         """Pause the key if the reply asks for that, before any more of it is sent."""
         if advice.verdict == "slow_down" and advice.seconds == 0:
             advice = advice._replace(seconds=None)  # nothing bounds how often it is sent again
-        self._pending.advice.append((advice, key))
+        self._pending.advice.append((advice, permit))
         if advice.verdict == "slow_down" or advice.pause:
-            self._pending.paused.add(key)
+            self._pending.paused.add(permit.key)
             for flow in self._flows.values():
                 for other in flow.deliveries:
-                    other.withdrawn |= other.head.key == key
+                    other.withdrawn |= other.head.key == permit.key

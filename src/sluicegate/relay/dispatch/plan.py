@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 from ... import Throttled
+from ...sources import Source
 from ..queue import Cut, Due, Head
 
 _SHORTEST_WAIT = 0.0005
@@ -33,6 +34,7 @@ class Capacity(NamedTuple):
     bytes: float
     idle: bool
     cut: Cut | None = None
+    source: Source | None = None
 
 
 class Owed(NamedTuple):
@@ -58,7 +60,7 @@ class Turns(NamedTuple):
     first: str | None = None  # the flow whose head waits on an overall limit
     first_priority: int = 0
     overall_until: float = -math.inf
-    owed: Mapping[str, Owed] = {}  # by key
+    owed: Mapping[Hashable, Owed] = {}  # by key, or under a quota by key and source
     # While the limit sets the pace, asking for much more than it last gave only adds delay.
     per_line: int | None = None
 
@@ -66,17 +68,25 @@ class Turns(NamedTuple):
         """The limits may have more room than they had."""
         return self._replace(overall_until=-math.inf, owed={})
 
-    def kept_from(self, key: str, priority: int, now: float) -> float:
+    def kept_from(self, key: str, priority: int, now: float, source: Source | None = None) -> float:
         """The seconds for which the key's next permit is kept for a message of higher priority."""
         until = self.overall_until if self.first_priority > priority else -math.inf
-        if (owed := self.owed.get(key)) and owed.priority > priority:
-            until = max(until, owed.until)
+        for owed in self._owed(key, source):
+            if owed.priority > priority:
+                until = max(until, owed.until)
         return until + _HEAD_START - now
+
+    def keeps_back(self, head: Head, source: Source | None, now: float) -> float:
+        """The seconds for which the permit that `head` needs is kept for another flow."""
+        return max((owed.delays(head, now) for owed in self._owed(head.key, source)), default=0.0)
 
     def place(self, flow: str) -> int:
         if flow == self.first:
             return -2
         return self.served.index(flow) if flow in self.served else -1
+
+    def _owed(self, key: str, source: Source | None) -> Iterator[Owed]:
+        return filter(None, map(self.owed.get, (key, (key, source))))
 
 
 class Offer(NamedTuple):
@@ -85,6 +95,7 @@ class Offer(NamedTuple):
     more: bool  # further lines may be due behind these
     shared: bool  # among several flows
     outranked: bool  # some were left out, as others of a higher priority may be due
+    sources: Mapping[str, Source | None] = {}  # by flow
 
 
 class Plan(NamedTuple):
@@ -110,15 +121,15 @@ def offer(
     floors = [due.floor for (_, due) in dues if due.floor is not None and due.heads]
     floor = min(max(floors, default=-math.inf), heads[0].priority if heads else 0)
     shared = len(dues) > 1 or callers is not None
-    offered = Offer(
-        [], defaultdict(dict), more, shared, any(h.priority < floor for h in heads[-1:])
-    )
+    outranked = any(head.priority < floor for head in heads[-1:])
+    sources = {capacity.flow: capacity.source for capacity, _ in dues}
+    offered = Offer([], defaultdict(dict), more, shared, outranked, sources)
     for head in (head for head in heads if head.priority >= floor):
         if callers and any(
             callers.get(k, -math.inf) >= head.priority for k in (head.key, EVERY_KEY)
         ):
             offered.delays[head.flow][head.key] = _BEHIND_CALLERS
-        elif head.key in turns.owed and (delay := turns.owed[head.key].delays(head, now)) > 0:
+        elif turns.owed and (delay := turns.keeps_back(head, sources[head.flow], now)) > 0:
             offered.delays[head.flow][head.key] = delay
         else:
             offered.heads.append(head)
@@ -130,24 +141,26 @@ def plan(turns: Turns, offered: Offer, answers: Sequence[object], now: float) ->
     delays: Delays = defaultdict(dict, {flow: dict(keys) for flow, keys in offered.delays.items()})
     owed = {key: turn for key, turn in turns.owed.items() if turn.until + _HEAD_START > now}
     granted: list[Head] = []
-    refused: dict[str, float] = {}
+    refused: dict[Hashable, float] = {}
     first: Head | None = None
     overall_wait = math.inf
     for head, answer in zip(offered.heads, answers, strict=True):
         if not isinstance(answer, Throttled):
             granted.append(head)
             continue
-        if head.key not in refused:
+        # A quota holds up only the flows of its source.
+        line = (head.key, offered.sources.get(head.flow)) if answer.cause == "quota" else head.key
+        if line not in refused:
             seconds = max(answer.earliest, _SHORTEST_WAIT)
             if answer.overall:
                 # Its line is not deferred, so this head is the first to be offered next time.
                 first, overall_wait = head, min(seconds, _LONGEST_OVERALL_WAIT)
                 break
-            refused[head.key] = seconds
+            refused[line] = seconds
             # Another flow's cheaper messages would take each slot before this one had enough.
             if offered.shared and len(owed) < _MOST_TURNS_OWED:
-                owed[head.key] = Owed(head.flow, now + seconds, head.priority, head.cost != 1)
-        delays[head.flow][head.key] = refused[head.key]
+                owed[line] = Owed(head.flow, now + seconds, head.priority, head.cost != 1)
+        delays[head.flow][head.key] = refused[line]
 
     latest_first = dict.fromkeys(reversed([*turns.served, *(head.flow for head in granted)]))
     after = Turns(
@@ -158,7 +171,10 @@ def plan(turns: Turns, offered: Offer, answers: Sequence[object], now: float) ->
         owed=owed,
         per_line=max(len(granted), 1) + 1 if refused else None,
     )
-    more = offered.more or any(head.key not in refused for head in granted)
+    more = offered.more or any(
+        h.key not in refused and (h.key, offered.sources.get(h.flow)) not in refused
+        for h in granted
+    )
     if (more and (delays or turns.per_line is not None)) or (offered.outranked and not first):
         return Plan(delays, 0.0, after)  # there is room left for others
     waits = [seconds for keys in delays.values() for seconds in keys.values()]

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ... import Permit, Throttle
 from ...clock import Clock
 from ...replies import Advice
+from ...sources import Source
 from ..queue import ClaimEnd, Due, Head, Queue
 from .delivery import Delivery
 from .outcomes import Ended, record
@@ -23,13 +24,17 @@ log = logging.getLogger("sluicegate.relay")
 
 _AFTER_A_LOST_CLAIM = 0.05
 _CALLERS_LOOKED_AT = 50
+_LONGEST_KEPT = 1.0
+
+Waiters = Collection[tuple[str, int, Source | None]]
+"""The keys, priorities and sources of the callers who are waiting."""
 
 
 @dataclass
 class PendingWrites:
     """What has happened since the last round. Writing it twice does no harm."""
 
-    advice: deque[tuple[Advice, str]] = field(default_factory=deque)  # of each reply, with its key
+    advice: deque[tuple[Advice, Permit]] = field(default_factory=deque)  # of each reply
     paused: set[str] = field(default_factory=set)  # the keys that it will pause
     ended: list[Ended] = field(default_factory=list)
     woken: set[str] = field(default_factory=set)  # flows whose lines may be due sooner
@@ -58,7 +63,7 @@ class Rounds:
         throttle: Throttle,
         pending: PendingWrites,
         capacities: Sequence[Capacity],
-        callers: Waiting | None = None,
+        waiters: Waiters | None = None,
     ) -> tuple[list[Delivery], float]:
         """The deliveries to start, and the seconds until another round could admit more."""
         if pending.woken or pending.refunds:
@@ -71,15 +76,14 @@ class Rounds:
         dues = self._record(throttle, pending, capacities) if pending or capacities else []
         now = self._now()
         wait = min([wait, *(due.next_in for due in dues if due.next_in is not None)])
-        if callers and throttle.overall:
-            callers = _across_keys(throttle, callers)
+        callers = None if waiters is None else _ahead(throttle, waiters, dues)
         offered = offer(self._turns, list(zip(capacities, dues, strict=True)), now, callers)
         if not (offered.heads or offered.delays):
             return [], wait
         if hopeless := _hopeless(throttle, offered.heads):
             self._bury(hopeless)
             return [], 0.0
-        answers = throttle.take([(head.key, head.cost) for head in offered.heads])
+        answers = throttle.take([(h.key, h.cost, offered.sources[h.flow]) for h in offered.heads])
         delays, again_in, self._turns = plan(self._turns, offered, answers, now)
         pairs = zip(offered.heads, answers, strict=True)
         granted = [(head, permit) for head, permit in pairs if isinstance(permit, Permit)]
@@ -88,8 +92,8 @@ class Rounds:
             self._turns, again_in = self._turns.woken(), _AFTER_A_LOST_CLAIM
         return deliveries, min(wait - (self._now() - now), again_in)
 
-    def kept_from(self, key: str, priority: int) -> float:
-        return self._turns.kept_from(key, priority, self._now())
+    def kept_from(self, key: str, priority: int, source: Source | None) -> float:
+        return self._turns.kept_from(key, priority, self._now(), source)
 
     def _now(self) -> float:
         return self._clock.monotonic() / 1e6
@@ -99,7 +103,8 @@ class Rounds:
     ) -> list[Due]:
         """Write what is pending, and read each flow's heads while the rows are at hand."""
         while pending.advice:
-            throttle.obey(*pending.advice[0])
+            advice, permit = pending.advice[0]
+            throttle.obey(advice, permit=permit)
             pending.advice.popleft()
         flows = {ended.claims[0].flow for ended in pending.ended} | pending.woken
         flows |= {flow for flow, _ in pending.refunds} | {each.flow for each in capacities}
@@ -165,10 +170,29 @@ def _hopeless(throttle: Throttle, heads: Sequence[Head]) -> list[tuple[Head, str
     return found
 
 
-def _across_keys(throttle: Throttle, callers: Waiting) -> Waiting:
-    """A caller whose own key has room is waiting for the overall limit, as every key does."""
-    keys = sorted(callers, key=lambda key: -callers[key])[:_CALLERS_LOOKED_AT]
-    for key, status in zip(keys, throttle.statuses(keys), strict=True):
-        if not (status.paused or any(one.retry_after and not one.overall for one in status.limits)):
-            return {**callers, EVERY_KEY: callers[key]}
-    return callers
+def _ahead(throttle: Throttle, waiters: Waiters, dues: Sequence[Due]) -> Waiting:
+    """A caller that a quota holds back would leave unused the permit that was kept for it.
+
+    One whose own key has room is waiting for the overall limit, as every key does.
+    """
+    keys = {head.key for due in dues for head in due.heads}
+    rivals = [each for each in waiters if each[0] in keys or (keys and throttle.overall)]
+    rivals.sort(key=lambda each: -each[1])
+    by_source = defaultdict[Source | None, list[str]](list)
+    for key, _, source in rivals[:_CALLERS_LOOKED_AT]:
+        by_source[source].append(key)
+    statuses = {
+        (key, source): status
+        for source, some in by_source.items()
+        for key, status in zip(some, throttle.statuses(some, source=source), strict=True)
+    }
+    ahead: dict[str, int] = {}
+    for key, priority, source in rivals:
+        if status := statuses.get((key, source)):
+            if any(quota.retry_after > _LONGEST_KEPT for quota in status.quotas):
+                continue
+            own = any(one.retry_after and not one.overall for one in status.limits)
+            if throttle.overall and not (status.paused or own):
+                ahead.setdefault(EVERY_KEY, priority)
+        ahead.setdefault(key, priority)
+    return ahead

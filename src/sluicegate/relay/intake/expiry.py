@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ... import Status
 from ..config import Batch
-from ..eta import batch_size, best_eta, eta
+from ..eta import batch_size, best_eta, eta, has_learned, learned_eta
 from ..part import Part
 from ..queue import Ahead, Draft, Load
 from ..refusal import Refusal
@@ -24,6 +24,7 @@ def estimate_or_refuse(
     if len(joining) > 1:
         joining.sort(key=lambda position: -parts[position].handling.priority)
     lines, longest, seconds, last = ahead.lines, 0.0, 0.0, None
+    expected = 0.0
     unfilled: dict[str, list[int]] = {}
     for position in joining:
         part, replacing = parts[position], position in draft.replacing
@@ -34,20 +35,21 @@ def estimate_or_refuse(
             ahead.budget.add(part.cost, 1, priority)
         line, budget = ahead.keys[key].down_to(priority), ahead.budget.down_to(priority)
         if not batch:
-            seconds = eta(statuses[key], line, budget, lines)
+            expected = seconds = eta(statuses[key], line, budget, lines)
+            if has_learned(statuses[key]):
+                expected = max(seconds, learned_eta(statuses[key], line, budget, lines))
         else:
             size = sizes[key]
             if last != (last := (key, priority, (line.count - 1) // size)) or line.measures:
-                seconds = eta(
-                    statuses[key], line.rebatched(size, 1), budget.rebatched(size, 1), lines
-                )
+                batches = statuses[key], line.rebatched(size, 1), budget.rebatched(size, 1), lines
+                expected = max(seconds := eta(*batches), learned_eta(*batches))
             unfilled.setdefault(key, []).append(position)
             if line.count % size == 0 or priority > 0:
                 del unfilled[key]
         if seconds > longest and not replacing:
             longest = seconds
         if key not in ahead.stopped:
-            etas[position] = draft.arrived_at + seconds
+            etas[position] = draft.arrived_at + expected
     for position in (position for waiting in unfilled.values() for position in waiting):
         if batch and (at := etas[position]) is not None:
             etas[position] = max(at, draft.arrived_at + batch.wait.total_seconds())

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ... import Status, Throttle
+from ...sources import Source
 from ..live_flow import Inlet
 from ..queue import Submission
 from ..refusal import Refusal
@@ -78,17 +79,17 @@ def _check_costs(inlet: Inlet, shaped: Shaped) -> None:
 
 def read_limits(group: Sequence[Prepared]) -> None:
     """Ask the throttles about each key, which cannot be done inside the queue's commit."""
-    unread: dict[Throttle, list[Prepared]] = {}
+    unread: dict[tuple[Throttle, Source | None], list[Prepared]] = {}
     for each in (each for prepared in group for each in prepared.tree()):
         if each.statuses is None and each.inlet.throttle:
-            unread.setdefault(each.inlet.throttle, []).append(each)
-    for throttle, mine in unread.items():
+            unread.setdefault((each.inlet.throttle, each.inlet.source), []).append(each)
+    for (throttle, source), mine in unread.items():
         keys = list({p.key for each in mine for p in each.submission.parts if p.body is not None})
         statuses: dict[str, Status] = {}
         alike: dict[Status, Status] = {}  # most of a large split's keys have spent nothing
         for start in range(0, len(keys), _KEYS_IN_A_LOOK):
             some = keys[start : start + _KEYS_IN_A_LOOK]
-            for key, status in zip(some, throttle.statuses(some), strict=True):
+            for key, status in zip(some, throttle.statuses(some, source=source), strict=True):
                 statuses[key] = alike.setdefault(status, status) if start else status
         for prepared in mine:
             prepared.statuses = statuses

@@ -14,6 +14,7 @@ from aiohttp import web
 from ... import Permit, StoreUnavailable, Throttled
 from ..._tokens import Tally
 from ...replies import IDEMPOTENT, read_reply, worth_resending
+from ...sources import Source, source_of
 from ..destinations.base import Unsent
 from ..destinations.http.exchange import Exchange, Stopped
 from ..destinations.http.reply_rules import joined
@@ -67,6 +68,7 @@ class Call:
             if not int(hops[:9]):
                 return web.Response(status=204)
             self._headers["Max-Forwards"] = str(int(hops[:9]) - 1)
+        self._source = self._source_of()
         self._until = time.monotonic() + live.wait
         while True:
             with suppress(_Again):
@@ -95,13 +97,21 @@ class Call:
         seen = Seen(request.method, path, fields, dict(request.query), part)
         return await live.turns.now_or_in_process(partial(live.charger, seen), len(body or b""))
 
+    def _source_of(self) -> Source:
+        fields, oauth = self._headers, self._live.proxy.oauth
+        if oauth:
+            fields = fields.copy()
+            fields["Authorization"] = oauth.identity
+        model = self._tally.model if self._tally else ""
+        return source_of(self._request.method, self._url, fields, model)
+
     async def _attempt(self) -> web.StreamResponse:
         live, (key, cost, priority, _) = self._live, self._charge
         if self._tally:
             cost = self._tally.estimate() | (cost if isinstance(cost, dict) else {})
         await self._token()  # first, so that a permit does not grow stale meanwhile
         wait = max(self._until - time.monotonic(), 0)
-        permit = await live.callers.admit(live.throttle, key, cost, wait, priority)
+        permit = await live.callers.admit(live.throttle, key, cost, wait, priority, self._source)
         exchange = answer = place = None
         live.callers.in_flight += 1
         try:
@@ -114,7 +124,7 @@ class Call:
             async with exchange.deadline:
                 answer = Answer(live, self._request, await self._send(exchange), exchange.deadline)
                 try:
-                    await self._obey(answer, token)
+                    await self._obey(answer, token, permit)
                     if not self._tally:  # which has yet to settle
                         place = permit.keep_place()
                         permit.release(wait=False)  # it has arrived, however long its answer is
@@ -163,7 +173,7 @@ class Call:
             middlewares=(exchange.only_once,),
         )
 
-    async def _obey(self, answer: Answer, token: Token | None) -> None:
+    async def _obey(self, answer: Answer, token: Token | None, permit: Permit) -> None:
         """Raises _Again if the call is to be sent again."""
         live, reply, sent = self._live, answer.reply, self._upload.kept
         body, now = await answer.peek(sent), live.clock.now()
@@ -185,7 +195,7 @@ class Call:
         if self._tally:
             self._tally.begin(reply.status, reply.headers)
         with suppress(StoreUnavailable):  # the upstream has acted, and the caller must learn how
-            paused = await live.throttle.aobey(advice, self._charge.key)
+            paused = await live.throttle.aobey(advice, permit=permit)
             resend = self._upload.whole and worth_resending(
                 advice, reply.status, self._request.method
             )

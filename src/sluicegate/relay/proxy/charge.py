@@ -65,7 +65,7 @@ class Charger(Portable):
             elif setting == "headers":
                 headers[field] = text
             elif field:
-                measures[field] = read_cost(text)
+                measures[field] = read_cost(text, 0)
             else:
                 cost = read_cost(text)
         return Charge(key, measures or cost, priority, headers)

@@ -82,6 +82,12 @@ def set_limits(
         work.wake(peer)
 
 
+def pauses_lifted(work: UnitOfWork, budget: str) -> None:
+    for flow in _in_budget(work, budget):
+        flow.settings.resumed_at = work.now / SECOND
+        work.wake(flow)
+
+
 def probe_now(work: UnitOfWork, flow: FlowRow) -> None:
     """What stopped the flow, or its keys, may have been mended."""
     if flow.trouble and flow.stopped:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ...limit import CALLS
+
 K = TypeVar("K")
 Cost = int | dict[str, int]
 
@@ -26,7 +28,9 @@ class Load:
 
     def cost(self, measure: str | None) -> int:
         """What they will spend of a limit with this measure."""
-        return self.units if measure is None else self.measures.get(measure, 0)
+        if measure is None:
+            return self.units
+        return self.measures.get(measure, self.units if measure in CALLS else 0)
 
     def add(self, cost: Cost, sign: int = 1, priority: int = 0) -> None:
         self.count += sign
@@ -64,7 +68,8 @@ class Load:
             return -(-count // size) * new_size
 
         levels = {level: count * new_size // size for level, count in self.levels.items()}
-        return Load(scaled(self.count), scaled(self.units), self.measures, levels)
+        measures = {"messages": self.count, **self.measures}
+        return Load(scaled(self.count), scaled(self.units), measures, levels)
 
     def down_to(self, priority: int) -> Load:
         """Those that leave before a newcomer of this priority."""

@@ -279,6 +279,11 @@ class Queue:
         with self._session.command(flow) as work:
             life_cycle.resume(work, work.flows[flow])
 
+    def pauses_lifted(self, budget: str) -> None:
+        """Have the budget's flows ask their throttle again."""
+        with self._session.command() as work:
+            life_cycle.pauses_lifted(work, budget)
+
     def set_limits(
         self, flow: str, limits: Sequence[str] | None, in_file: Sequence[str] | None = None
     ) -> None:

@@ -67,6 +67,7 @@ class FlowSpec:
     on_delivered: str | None = None
     on_dead: str | None = None
     destination: str = ""  # a digest, by which to tell another file's flow of the same name
+    source: str = ""  # digests, by which commands find the flow's quotas
 
 
 TroubleKind = Literal["unreachable", "down", "failing", "refusing", "hold", "slow_down", "template"]
@@ -139,6 +140,7 @@ class FlowState:
     dropped: bool = False  # uninstalled because it left the file; it comes back if it returns
     paused: bool = False
     installed_at: float = 0.0
+    resumed_at: float = 0.0  # when a command last lifted its budget's pauses
     override: tuple[str, ...] | None = None  # limits set by command
     trouble: Trouble | None = None
     stopped_keys: int = 0

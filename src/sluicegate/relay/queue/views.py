@@ -212,6 +212,7 @@ def _flow_state(flow: FlowRow, holder: About | None, damage: str) -> FlowState:
         dropped=said.status == "dropped",
         paused=said.paused,
         installed_at=said.installed_at,
+        resumed_at=said.resumed_at,
         override=tuple(said.override) if said.override else None,
         trouble=flow.trouble,
         stopped_keys=tally.stopped_keys,

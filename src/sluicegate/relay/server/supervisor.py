@@ -165,7 +165,7 @@ class Supervisor:
             if live := self._delivering.get(name):
                 budget = live.flow.budget
                 live.cut = cut(live.flow, overridden.get(budget))
-                terms = overridden.get(budget), live.flow, state.installed_at
+                terms = overridden.get(budget), live.flow, state.installed_at, state.resumed_at
                 if self._terms.setdefault(name, terms) != terms:
                     self._terms[name] = terms
                     self._dispatchers[budget].wake()

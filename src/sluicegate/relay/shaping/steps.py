@@ -215,12 +215,14 @@ class Shaper(Portable):
 
     def _cost_of(self, scope: Scope) -> int | dict[str, int]:
         if isinstance(self._cost, dict):
-            return {measure: _whole(cost, scope) for measure, cost in self._cost.items()}
-        return _whole(self._cost, scope)
+            return {measure: _whole(cost, scope, 0) for measure, cost in self._cost.items()}
+        return _whole(self._cost, scope, 1)
 
 
-def _whole(cost: int | Template, scope: Scope) -> int:
-    return cost if isinstance(cost, int) else read_cost(cost.render(scope, EscapeContext.TEXT))
+def _whole(cost: int | Template, scope: Scope, least: int) -> int:
+    return (
+        cost if isinstance(cost, int) else read_cost(cost.render(scope, EscapeContext.TEXT), least)
+    )
 
 
 def _in_utf8(content_type: str) -> str:

@@ -34,11 +34,13 @@ class Settings:
     on_delivered: str | None = None
     on_dead: str | None = None
     destination: str = ""
+    source: str = ""
     file: str = ""  # the flow file that last named it
     keep: float = 7 * 86_400.0
     status: Literal["new", "installed", "uninstalled", "dropped"] = "new"
     paused: bool = False
     installed_at: float = 0.0
+    resumed_at: float = 0.0
     override: list[str] | None = None
     overridden: list[str] | None = None
     moved_from: Sequence[str] = ()  # budgets whose spending its own does not count yet
