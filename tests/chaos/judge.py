@@ -9,8 +9,9 @@ from collections import Counter, defaultdict, deque
 from itertools import islice
 from typing import NamedTuple
 
+from tests.chaos import handling
 from tests.chaos.plan import CONCURRENCIES, TIMEOUT, Flow
-from tests.chaos.record import ACCEPTED, REFUSALS, Promise
+from tests.chaos.record import ACCEPTED, REFUSALS, Promise, Record
 
 KILLED_BY_A_SPELL = 4
 MOST_REPORTED = 1000
@@ -27,18 +28,18 @@ class Message(NamedTuple):
     state: str
     arrivals: list
     excuses: object  # a function, which counts the repeats that kills and late replies allow
-    amnesias: list
+    record: Record
 
     def __str__(self):
         return f"{self.promise.id} {self.promise.body}"
 
     @property
     def copies(self):
-        """When each recipient took it. An HTTP destination is one recipient, with no name."""
+        """What each recipient took. An HTTP destination is one recipient, with no name."""
         if not self.flow.recipients:
-            return {"": [each.at for each in self.arrivals if each.answer == ACCEPTED]}
+            return {"": [each for each in self.arrivals if each.answer == ACCEPTED]}
         return {
-            name: [each.at for each in self.arrivals if name in each.recipients.split()]
+            name: [each for each in self.arrivals if name in each.recipients.split()]
             for name in self.flow.recipients
         }
 
@@ -54,14 +55,15 @@ def judge(flows, record, queue):
     def report(texts):
         broken.extend(islice(texts, MOST_REPORTED - len(broken)))
 
+    handling.promise_callbacks(flows, record, queue)
     for message in _messages(flows, record, queue, report):
         for rule in EACH_MESSAGE:
             report(rule(message))
         states[message.state] += 1
-        repeated += any(len(times) > 1 for times in message.copies.values())
+        repeated += any(len(copies) > 1 for copies in message.copies.values())
         if message.state == "dead":
             killed.update(spell for spell in record.spells if _was_killed_by(spell, message))
-    report(_too_deadly(killed))
+    report(_too_deadly(flows, killed))
     for flow in flows:
         for rule in EACH_FLOW:
             report(rule(flow, record))
@@ -69,6 +71,7 @@ def judge(flows, record, queue):
         "messages": record.promised,
         "delivered": states["delivered"],
         "dead": states["dead"],
+        "superseded": states["superseded"],
         "delivered more than once": repeated,
         "spells, by how many they killed": Counter(killed[spell] for spell in record.spells),
     }
@@ -94,14 +97,30 @@ def _messages(flows, record, queue, report):
 
     by_name, messages = {flow.name: flow for flow in flows}, record.messages()
     while some := list(islice(messages, 1000)):
+        some = [(_with_id(promise, arrivals), arrivals) for promise, arrivals in some]
         states = queue.states([promise.id for promise, _ in some if promise])
         for promise, arrivals in some:
             if promise:
                 state = states.get(promise.id, "not in the store")
                 flow = by_name[promise.flow]
-                yield Message(flow, promise, state, arrivals, excuses, record.amnesias)
+                yield Message(flow, promise, state, arrivals, excuses, record)
             else:
-                report(f"Never accepted: {arrival}." for arrival in arrivals)
+                known = (
+                    each for each in arrivals if not _is_undone(by_name[each.flow], record, each)
+                )
+                report(f"Never accepted: {arrival}." for arrival in known)
+
+
+def _with_id(promise, arrivals):
+    """No sender is told a callback's id."""
+    return (
+        promise._replace(id=arrivals[-1].id) if promise and arrivals and not promise.id else promise
+    )
+
+
+def _is_undone(flow, record, arrival):
+    """A store that loses an outcome loses its callback too, and writes another later."""
+    return flow.told and record.may_be_forgotten(arrival)
 
 
 def _state_is_true(message):
@@ -111,8 +130,10 @@ def _state_is_true(message):
         if not taken:
             yield f"Not delivered: {message} is delivered, but a recipient never took it."
     elif message.state == "dead":
-        if not message.refusals:
-            yield f"Not refused: {message} is dead, but was never refused."
+        if all(refusal.halves for refusal in message.refusals):
+            yield f"Not refused: {message} is dead, but was never refused for its own sake."
+    elif message.state == "superseded" and message.flow.supersedes:
+        yield from handling.was_replaced(message)
     elif taken or message.refusals:
         yield f"Wrong state: {message} is {message.state}."
     else:
@@ -120,18 +141,18 @@ def _state_is_true(message):
 
 
 def _id_is_kept(message):
-    for arrival in message.arrivals:
-        if arrival.id != message.promise.id:
+    for arrival in () if message.flow.batch else message.arrivals:
+        if arrival.id != message.promise.id and not _is_undone(
+            message.flow, message.record, arrival
+        ):
             yield f"Another id: {arrival} was accepted as {message.promise.id}."
 
 
 def _repeats_are_excused(message):
-    for name, times in message.copies.items():
-        repeats = sum(
-            not any(start <= at <= end for start, end in message.amnesias) for at in times[:-1]
-        )
+    for name, copies in message.copies.items():
+        repeats = sum(not message.record.may_be_forgotten(each) for each in copies[:-1])
         if repeats and repeats > message.excuses(message.promise.id):
-            yield f"Repeated: {name or 'the receiver'} took {message} {len(times)} times."
+            yield f"Repeated: {name or 'the receiver'} took {message} {len(copies)} times."
 
 
 def _was_killed_by(spell, message):
@@ -144,15 +165,17 @@ def _was_killed_by(spell, message):
     )
 
 
-def _too_deadly(killed):
+def _too_deadly(flows, killed):
+    sizes = {flow.name: max(flow.batch, 1) for flow in flows}
     for spell, count in killed.items():
-        if count > KILLED_BY_A_SPELL + (0 if spell.from_rest else max(CONCURRENCIES)):
+        in_flight = 0 if spell.from_rest else max(CONCURRENCIES) * sizes[spell.flow]
+        if count > max(KILLED_BY_A_SPELL, sizes[spell.flow]) + in_flight:
             yield f"Too many dead: {count} in {spell}."
 
 
 def _limits_hold(flow, record):
     for rule in flow.rules:
-        for span in spans(rule, record.arrivals(flow.name)):
+        for span in spans(rule, record.requests(flow.name)):
             if len(span) > rule.count:
                 first, last = span[0], span[-1]
                 yield (
@@ -164,7 +187,7 @@ def _limits_hold(flow, record):
 def _order_holds(flow, record):
     """A message may be repeated until the next one comes, which must wait for its answer."""
     lines = defaultdict(lambda: (-1, True))
-    for arrival in record.arrivals(flow.name) if flow.ordered else ():
+    for arrival in record.arrivals(flow.name) if flow.ordered and not flow.ranked else ():
         number, (latest, settled) = json.loads(arrival.body)["number"], lines[arrival.key]
         if number != latest and not (settled and number == latest + 1):
             yield f"Out of order: {arrival} came after number {latest}."
@@ -172,5 +195,5 @@ def _order_holds(flow, record):
             lines[arrival.key] = number, arrival.settles or (settled and number == latest)
 
 
-EACH_MESSAGE = (_state_is_true, _id_is_kept, _repeats_are_excused)
-EACH_FLOW = (_limits_hold, _order_holds)
+EACH_MESSAGE = (_state_is_true, _id_is_kept, _repeats_are_excused, *handling.EACH_MESSAGE)
+EACH_FLOW = (_limits_hold, _order_holds, *handling.EACH_FLOW)

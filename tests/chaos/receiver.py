@@ -172,18 +172,21 @@ class _Server:
             self.buffers[connection] = b""
             seconds, nanoseconds = struct.unpack("ll", stamps[0][2])
             flow, id, relay = start.split()[1][1:], headers["idempotency-key"], headers["relay"]
-            answer = self.choose(flow, json.loads(body))
-            print(json.dumps([seconds * 10**9 + nanoseconds, flow, id, body, answer, relay]))
+            at, parsed = seconds * 10**9 + nanoseconds, json.loads(body)
+            messages = parsed if isinstance(parsed, list) else [parsed]
+            answer = self.choose(flow, messages)
+            for member, text in enumerate(map(json.dumps, messages)):
+                print(json.dumps([at, flow, id, text, answer, relay, member, len(messages)]))
             self.reply(connection, answer)
         except ConnectionError:
             self.close(connection)
 
-    def choose(self, flow, message):
-        for scope in ((flow, message["key"]), (flow, None), (None, None)):
+    def choose(self, flow, messages):
+        for scope in ((flow, messages[0]["key"]), (flow, None), (None, None)):
             answers, share = self.answers.get(scope, ([], 0))
             if answers and self.random.random() < share:
                 return self.random.choice(answers)
-        return "400" if message.get("bad") else "ok"
+        return "400" if any("bad" in message for message in messages) else "ok"
 
     def reply(self, connection, answer):
         if answer == "reset":

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager
 from itertools import groupby
@@ -15,23 +16,31 @@ REFUSALS = ("400", "403", "404", "200 channel_not_found", "550")
 TABLES = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
-CREATE TABLE promises (flow, id, body);
-CREATE TABLE arrivals (at, flow, id, body, answer, relay, recipients, key);
+CREATE TABLE promises (at, flow, id, body);
+CREATE TABLE arrivals (at, flow, id, body, answer, relay, member, members, recipients, key);
 CREATE TABLE cut_off (id);
 CREATE TABLE faults (name, start, end);
 """
 
 
 class Promise(NamedTuple):
-    """A message that was answered 202."""
+    """A message that was answered 202, or a callback that is owed, which has no `id`."""
 
     flow: str
     id: str
     body: str
 
 
+def subject_of(flow, body):
+    fields = json.loads(body)
+    return flow, fields["key"], fields["subject"]
+
+
 class Arrival(NamedTuple):
-    """A request. It has no `id` or `body` if it is a mail that no recipient would take."""
+    """A request, or one message of a batch. Its `id` is the request's idempotency key.
+
+    It has no `id` or `body` if it is a mail that no recipient would take.
+    """
 
     at: int  # nanoseconds since the epoch, as is every time here
     flow: str
@@ -39,13 +48,20 @@ class Arrival(NamedTuple):
     body: str
     answer: str = ACCEPTED
     relay: str = ""
+    member: int = 0  # its place in the request
+    members: int = 1
     recipients: str = ""  # those who took a mail, with spaces between them
     key: str = ""
 
     @property
+    def halves(self):
+        """Whether the answer may be the fault of another message in the batch."""
+        return self.answer == "400" and self.members > 1
+
+    @property
     def settles(self):
         """Whether the message need not come again."""
-        return self.answer == ACCEPTED or self.answer in REFUSALS
+        return self.answer == ACCEPTED or (self.answer in REFUSALS and not self.halves)
 
 
 class Spell(NamedTuple):
@@ -72,25 +88,29 @@ class Record:
         self.spells = []
         self.amnesias = []  # the start and end of each time in which the store may lose outcomes
         self.waiting = defaultdict(set)  # by flow and key: the bodies that have yet to be settled
+        self.newest = {}  # by flow, key and subject: the last body that was posted
         self._recent = deque(maxlen=20_000)
 
     def close(self):
         self._db.commit()
         self._db.close()
 
-    def promise(self, promises):
+    def promise(self, promises, at=None):
+        rows = [(time.time_ns() if at is None else at, *promise) for promise in promises]
         with self._lock:
-            self._db.executemany("INSERT INTO promises VALUES (?, ?, ?)", promises)
+            self._db.executemany("INSERT INTO promises VALUES (?, ?, ?, ?)", rows)
             self.promised += len(promises)
 
     def arrive(self, arrival):
-        arrival = arrival._replace(key=json.loads(arrival.body)["key"] if arrival.body else "")
+        fields = json.loads(arrival.body or "{}")
+        arrival = arrival._replace(key=fields.get("key", ""))
         with self._lock:
-            self._db.execute("INSERT INTO arrivals VALUES (?, ?, ?, ?, ?, ?, ?, ?)", arrival)
-            self._recent.append(arrival)
-            self.answers[arrival.answer] += 1
+            self._db.execute("INSERT INTO arrivals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", arrival)
+            if not arrival.member:
+                self._recent.append(arrival)
+                self.answers[arrival.answer] += 1
             if arrival.settles or arrival.recipients:
-                self.waiting[arrival.flow, arrival.key].discard(arrival.body)
+                self.waiting[arrival.flow, arrival.key].discard(fields.get("of", arrival.body))
             for wanted, found in self._watchers:
                 if wanted(arrival):
                     found.append(arrival)
@@ -122,13 +142,28 @@ class Record:
             return sorted(arrival for arrival in self._recent if arrival.flow == flow)
 
     def arrivals(self, flow):
-        sql = "SELECT * FROM arrivals WHERE flow = ? ORDER BY at"
+        sql = "SELECT * FROM arrivals WHERE flow = ? ORDER BY at, id, member"
         return map(Arrival._make, self._db.execute(sql, [flow]))
+
+    def requests(self, flow):
+        return (arrival for arrival in self.arrivals(flow) if not arrival.member)
+
+    def promises(self, flow):
+        """Each, after the time when its 202 was read."""
+        rows = self._db.execute("SELECT * FROM promises WHERE flow = ?", [flow]).fetchall()
+        return [(at, Promise(*fields)) for at, *fields in rows]
+
+    def may_be_forgotten(self, arrival):
+        return any(start <= arrival.at <= end for start, end in self.amnesias)
+
+    def had_fault(self, name, start, end):
+        sql = "SELECT 1 FROM faults WHERE name = ? AND end >= ? AND start <= ?"
+        return bool(self._db.execute(sql, [name, start, end]).fetchone())
 
     def messages(self):
         """Each one's promise, or None, and its arrivals in order."""
         rows = self._db.execute(
-            "SELECT NULL AS at, flow, id, body, '', '', '', '' FROM promises"
+            "SELECT NULL AS at, flow, id, body, '', '', 0, 0, '', '' FROM promises"
             " UNION ALL SELECT * FROM arrivals WHERE body <> '' ORDER BY flow, body, at"
         )
         for _, group in groupby(map(Arrival._make, rows), lambda row: (row.flow, row.body)):

@@ -91,7 +91,7 @@ def run(
 def table_row(engine, seed, figures):
     """For "Under faults" in docs/benchmarks.md."""
     store = "SQLite" if engine == "sqlite" else "PostgreSQL, three relays"
-    columns = ("messages", "delivered", "dead", "delivered more than once")
+    columns = ("messages", "delivered", "dead", "superseded", "delivered more than once")
     counts = [*map(figures.get, columns), sum(figures["faults"].values())]
     cells = [f"{count:,}" for count in (*counts, figures["faults"]["kill"])]
     return f"| {store}, {figures['seconds']:,} s, seed {seed} | {' | '.join(cells)} |"

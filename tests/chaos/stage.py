@@ -34,11 +34,16 @@ main()
 """
 
 
+def _unfinished(flow):
+    return flow.callbacks or any(map(flow.counts.get, ("scheduled", "queued", "sending")))
+
+
 class Stage:
     """One relay on SQLite, or three on PostgreSQL. `patches` replace constants in the relays."""
 
     def __init__(self, folder, engine, flows, seed, patches=None, small_disk=True):
         self.folder, self.engine, self.flows, self.seed = folder, engine, flows, seed
+        self.queueing = [flow for flow in flows if not flow.to]
         self.postgres = None
         self.mounted = False
         self.relays = {}
@@ -135,8 +140,7 @@ class Stage:
         with closing(open_queue(self.store)) as queue:
 
             def drained():
-                counts = [flow.counts for flow in queue.flows().values()]
-                return not any(each["queued"] or each["sending"] for each in counts)
+                return not any(map(_unfinished, queue.flows().values()))
 
             self.wait("the queue to drain", drained, 2 * PATIENCE)
             exits = {name: relay.stop() for name, relay in self.relays.items()}

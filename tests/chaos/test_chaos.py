@@ -15,6 +15,14 @@ replies = [
     { when = '$reply.status == 500', then = "dead" },
 ]
 """
+MISHANDLING = {
+    'priority = "$json.priority"': "",
+    'not_before = "$!json.not_before"': "",
+    'supersede = "$json.subject"': 'priority = "$json.number"',
+    'by = "$json.key $json.number"': 'by = "$!json.none"',
+    'wait = "100ms"': 'wait = "100ms", halve = false',
+    'on_dead = "told"': "",
+}
 
 
 def headings(verdict):
@@ -61,6 +69,31 @@ def test_the_judge_fails_a_relay_that_misreads_replies(tmp_path):
             stage.arrival("a delivery", lambda arrival: arrival.answer == "ok", count=2)
             misbehave(stage, random.Random(1), [answer])
         assert headings(stage.verdict()) == {"Not delivered", "Not refused"}
+
+
+def mishandled(stage, changes):
+    text = stage.flow_file("one")
+    for right, wrong in changes.items():
+        assert right in text
+        text = text.replace(right, wrong)
+    stage.relays["one"].reload(text)
+
+
+def test_the_judge_fails_a_relay_that_ignores_how_to_handle_messages(tmp_path):
+    with Stage(tmp_path, "sqlite", plan.handling_flows(scale=32), seed=1) as stage:
+        mishandled(stage, MISHANDLING)
+        stage.senders.spoiled["batched", "a"] = 1
+        stage.arrival("deliveries", lambda arrival: arrival.flow == "ranked", count=400)
+        found = headings(stage.verdict())
+    assert found >= {"Passed over", "Too early", "Stale", "Another id", "Not refused", "Lost"}
+
+
+def test_the_judge_fails_a_relay_that_drops_a_branch(tmp_path):
+    with Stage(tmp_path, "sqlite", plan.handling_flows(scale=32)[:3], seed=1) as stage:
+        mishandled(stage, {"to = ['ranked', 'latest']": "to = ['ranked']"})
+        before = stage.senders.answers[202]
+        stage.wait("more requests", lambda: stage.senders.answers[202] > before + 4)
+        assert headings(stage.verdict()) == {"Lost"}
 
 
 def test_the_judge_fails_a_relay_that_lets_a_spell_kill_five(tmp_path):

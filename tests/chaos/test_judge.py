@@ -2,6 +2,7 @@ import json
 import signal
 import socket
 import time
+from collections import defaultdict
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -19,8 +20,20 @@ TWO_A_SECOND = Rule(2, 1)
 STEADY, MOODY = RECIPIENTS
 
 
-def promise(number, flow="keyed", key="a"):
-    return Promise(flow, f"{key}{number}", json.dumps({"key": key, "number": number}))
+def promise(number, flow="keyed", key="a", **more):
+    return Promise(flow, f"{key}{number}", json.dumps({"key": key, "number": number, **more}))
+
+
+def batch(at, id, members, answer="ok"):
+    return [
+        Arrival(at, each.flow, id, each.body, answer, "", place, len(members))
+        for place, each in enumerate(members)
+    ]
+
+
+def callback(at, id, about, state="delivered"):
+    body = json.dumps({"key": "", "id": about.id, "state": state, "of": about.body})
+    return Arrival(at, "told", id, body)
 
 
 def faults(promises, arrivals, rules=(), state="delivered", cut_off=(), attempts=(), **more):
@@ -28,13 +41,19 @@ def faults(promises, arrivals, rules=(), state="delivered", cut_off=(), attempts
         Flow("keyed", rules),
         Flow("ordered", (), ordered=True),
         Flow("mail", (), recipients=RECIPIENTS),
+        Flow("ranked", (), ordered=True, ranked=True),
+        Flow("latest", (), supersedes=True),
+        Flow("batched", rules, batch=2),
+        Flow("telling", (), tells="told"),
+        Flow("told", (), told=True),
     ]
+    states = state if isinstance(state, dict) else defaultdict(lambda: state)
     queue = SimpleNamespace(
-        states=lambda ids: dict.fromkeys(ids, state),
+        states=lambda ids: {id: states[id] for id in ids if id},
         message=lambda _: SimpleNamespace(attempts=attempts),
     )
     with closing(Record(":memory:")) as record:
-        record.promise(promises)
+        record.promise(promises, at=0)
         record.cut_off(cut_off)
         vars(record).update(more)
         for arrival in arrivals:
@@ -146,6 +165,77 @@ def test_an_ordered_message_never_passes_or_follows_the_next(history, in_order):
     arrivals = [Arrival(at, *sent[number], answer) for at, (number, answer) in enumerate(history)]
     found = set(faults(sent, arrivals, cut_off=["a0"]))
     assert found == (set() if in_order else {"Out of order"})
+
+
+def test_a_batch_is_one_request_of_one_key_and_no_larger_than_its_size():
+    a, b, c, other = (promise(n, "batched", key) for n, key in enumerate("aaab"))
+    assert faults([a, b, c], batch(0, "x", [a, b]) + batch(1, "y", [c]), [TWO_A_SECOND]) == []
+    assert faults([a, b, c], batch(0, "x", [a, b, c])) == ["Wrong batch"]
+    assert faults([a, other], batch(0, "x", [a, other])) == ["Wrong batch"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "keys", "found"),
+    [("400", "yz", set()), ("400", "xz", {"Same key"}), ("time-out", "yz", {"Another key"})],
+)
+def test_only_a_refusal_parts_a_batch_and_each_half_has_a_new_key(answer, keys, found):
+    a, b = sent = [promise(number, "batched") for number in range(2)]
+    arrivals = batch(0, "x", sent, answer) + batch(1, keys[0], [a]) + batch(2, keys[1], [b])
+    assert set(faults(sent, arrivals)) == found
+
+
+@pytest.mark.parametrize(("answer", "found"), [("400", {"Not refused"}), ("404", set())])
+def test_no_message_dies_of_a_refusal_that_halving_could_narrow_down(answer, found):
+    sent = [promise(number, "batched") for number in range(2)]
+    assert set(faults(sent, batch(0, "x", sent, answer), state="dead")) == found
+
+
+@pytest.mark.parametrize(
+    ("order", "states", "found"),
+    [
+        ([1], ["superseded", "delivered"], []),
+        ([0, 1], ["delivered", "delivered"], []),
+        ([1, 0], ["delivered", "delivered"], ["Stale"]),
+        ([0], ["delivered", "superseded"], ["Lost"]),
+        ([0, 1], ["superseded", "delivered"], ["Wrong state"]),
+    ],
+)
+def test_only_an_older_message_is_superseded_and_it_never_follows_the_newer(order, states, found):
+    sent = [promise(number, "latest", subject=7) for number in range(2)]
+    arrivals = [Arrival(at, *sent[number]) for at, number in enumerate(order)]
+    state, newest = dict(zip(["a0", "a1"], states, strict=True)), {("latest", "a", 7): sent[1].body}
+    assert faults(sent, arrivals, state=state, newest=newest) == found
+
+
+@pytest.mark.parametrize(
+    ("due", "times", "found"),
+    [
+        (0, [1, 3, 2], []),
+        (0, [1, 2, 3], ["Passed over"]),
+        (2, [1, 2, 3], []),
+        (3, [1, 3, 2], ["Too early"]),
+    ],
+)
+def test_an_urgent_message_goes_first_once_it_is_due(due, times, found):
+    sent = [promise(number, "ranked", priority=0) for number in range(2)]
+    sent.append(promise(2, "ranked", priority=5, not_before=f"1970-01-01T00:00:0{due}Z"))
+    arrivals = [Arrival(at * SECOND, *each) for at, each in zip(times, sent, strict=True)]
+    assert faults(sent, arrivals) == found
+
+
+@pytest.mark.parametrize(
+    ("told", "found"),
+    [
+        ([("x", "delivered")], set()),
+        ([], {"Lost"}),
+        ([("x", "dead")], {"Lost", "Never accepted"}),
+        ([("x", "delivered"), ("y", "delivered")], {"Another id", "Repeated"}),
+    ],
+)
+def test_each_outcome_has_one_true_callback(told, found):
+    sent = promise(0, "telling")
+    callbacks = [callback(at, id, sent, state) for at, (id, state) in enumerate(told, 1)]
+    assert set(faults([sent], [Arrival(0, *sent), *callbacks])) == found
 
 
 def test_a_receiver_that_is_held_up_still_knows_when_each_request_came():

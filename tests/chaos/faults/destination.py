@@ -25,9 +25,9 @@ def connect_slowly(stage, rng):
 
 
 def refuse_everything(stage, rng, answers, one_key=False, from_rest=None):
-    """An ordered flow is spared FINAL, after which a bad message may block it for five minutes."""
-    flows = [flow for flow in stage.flows if not flow.recipients and len(flow.keys) > one_key]
-    flow = rng.choice([flow for flow in flows if not (flow.ordered and {*answers} & {*FINAL})])
+    """A flow that keeps order is spared FINAL, after which a bad message blocks it for minutes."""
+    flows = [flow for flow in stage.queueing if not flow.recipients and len(flow.keys) > one_key]
+    flow = rng.choice([flow for flow in flows if not (flow.in_order and {*answers} & {*FINAL})])
     key = rng.choice(flow.keys) if one_key else None
     answers = rng.sample(answers, rng.randint(1, min(len(answers), 2)))
     from_rest = rng.random() < 0.5 if from_rest is None else from_rest

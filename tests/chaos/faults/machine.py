@@ -55,7 +55,7 @@ def reload(stage, rng, flows=None):
 
 def break_template(stage, rng):
     """A reload asks for a field that no message has, and another takes that back."""
-    flow = rng.choice(stage.flows)
+    flow = rng.choice(stage.queueing)
     setting = "body" if flow.recipients else "headers.X-Tenant"
     unfit = flow._replace(destination=f'{flow.destination}\n{setting} = "$json.tenant"')
     reload(stage, rng, [unfit if each is flow else each for each in stage.flows])
@@ -119,7 +119,7 @@ def fill_disk(stage, rng):
 
 def _note_cut_off(stage):
     def sending(queue):
-        pages = (queue.messages(flow.name, "sending", limit=1000) for flow in stage.flows)
+        pages = (queue.messages(flow.name, "sending", limit=1000) for flow in stage.queueing)
         return [message.id for page in pages for message in page.messages]
 
     stage.record.cut_off(stage.look(sending))
