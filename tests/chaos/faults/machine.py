@@ -61,7 +61,8 @@ def break_template(stage, rng):
     reload(stage, rng, [unfit if each is flow else each for each in stage.flows])
 
     def noticed(queue):
-        lines = queue.busiest(flow.name)
+        # One that is uninstalled sends nothing, and stays so until a sender gets past the template.
+        lines = queue.flows()[flow.name].installed and queue.busiest(flow.name)
         return not lines or any(line.trouble and line.trouble.kind == "template" for line in lines)
 
     stage.wait("a template to fail", lambda: stage.look(noticed), step=0.2)

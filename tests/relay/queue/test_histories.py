@@ -14,6 +14,12 @@ from sluicegate.relay.queue import ClaimEnd, Cut, Full, Load, NotInstalled, Subm
 from sluicegate.replies import Advice
 from tests.support.queue import WEEK, add, counts, heads, part, record, spec, start, sweep
 
+DEDUPE_WITHIN = 9
+
+
+class Killed(BaseException):
+    pass
+
 
 def check(queue):
     flow, messages = queue.flows()["f"], queue.messages("f", limit=10_000).messages
@@ -45,15 +51,17 @@ def check_that_each_due_line_has_a_head(queue):
 class History:
     """A body is its key, its subject, and a number that rises."""
 
-    def __init__(self, queue, clock, seed, handled):
-        self.queue, self.clock, self.handled = queue, clock, handled
+    def __init__(self, connect, clock, seed, handled):
+        self.connect, self.queue, self.clock, self.handled = connect, connect(), clock, handled
         self.chance, self.numbers, self.keep = random.Random(seed), count(), seed % 4 * 20
         self.requests, self.not_before, self.last_sent, self.told = [], {}, {}, Counter()
+        self.firsts, self.batches, self.endings = {}, {}, {}
         self.settle()
 
     def settle(self):
         chance = self.chance
-        more = {"dedupe_within": 9, "on_dead": "g", "on_delivered": "g"} if self.handled else {}
+        more = {"dedupe_within": DEDUPE_WITHIN, "on_dead": "g", "on_delivered": "g"}
+        more = more if self.handled else {}
         flow = spec(ordered=chance.random() < 0.4, expire_after=40, max_bytes=9000, **more)
         start(self.queue, flow, keep=self.keep)
         self.cut = chance.choice([None, Cut(3, 999, 0), Cut(2, 999, 2)]) if self.handled else None
@@ -69,9 +77,33 @@ class History:
         self.not_before[text] = self.clock.now() + handling.delay
         return part(text, cost=chance.choice([1, 4, {"tokens": 9}]), handling=handling)
 
+    def add(self, writer):
+        parts = [self.part() for _ in range(self.chance.randrange(4))]
+        receipt, now = add(writer, Submission("f", parts)), self.clock.now()
+        for each, id, state in zip(parts, receipt.ids, receipt.states, strict=True):
+            first, until = self.firsts.get(each.key, (None, 0))
+            if each.handling.fingerprint and now < until:
+                assert (state, id) == ("duplicate", first)
+            else:
+                assert state != "duplicate"
+                if each.handling.fingerprint:
+                    self.firsts[each.key] = id, now + DEDUPE_WITHIN
+
+    def check_batch(self, claims):
+        """One that has left can lose members, but gains none until it is replayed."""
+        assert len(claims) <= (self.cut.size if self.cut else 1)
+        ids = {claim.id for claim in claims}
+        assert len({claim.part.key for claim in claims}) == 1
+        assert all(ids <= self.batches.get(id, ids) for id in ids)
+        for id in ids:
+            if self.cut:
+                self.batches.setdefault(id, ids)
+            else:
+                self.batches.pop(id, None)
+
     def claim(self, writer, limit):
         for claims in filter(None, writer.claim(writer.heads("f", limit, cut=self.cut).heads)):
-            assert len(claims) <= (self.cut.size if self.cut else 1)
+            self.check_batch(claims)
             for text in (claim.part.body.decode() for claim in claims):
                 assert self.clock.now() >= self.not_before[text]
                 if (subject := text[:2])[1] != "-":
@@ -102,8 +134,7 @@ class History:
                 if step == 0:
                     for _ in range(2):
                         with suppress(Full, NotInstalled):
-                            parts = [self.part() for _ in range(chance.randrange(4))]
-                            add(writer, Submission("f", parts))
+                            self.add(writer)
                 elif step == 1:
                     self.claim(writer, 4)
                 elif step == 2:
@@ -113,29 +144,54 @@ class History:
                 else:
                     writer.wake("f")
 
+    def kill(self):
+        """In the middle of a commit. Another relay takes over, and knows of no request."""
+        with suppress(Killed), self.queue.write(["f"], durable=False) as writer:
+            delivered = Result(Advice("delivered"))
+            outcomes.record(writer, [outcomes.Ended(each, delivered) for each in self.requests])
+            writer.claim(writer.heads("f", 4, cut=self.cut).heads)
+            raise Killed
+        self.clock.advance(6)
+        self.queue, self.requests = self.connect(), []
+        self.settle()
+
+    def replay(self):
+        for each in self.queue.messages("f", limit=10_000).messages:
+            if each.state in ("dead", "expired"):
+                self.batches.pop(each.id, None)
+                self.endings.pop(each.id, None)
+        self.queue.replay("f")
+
     def pass_callbacks_on(self):
         if told := self.queue.callbacks("f"):
             self.told.update(each.state for each in told)
+            assert not self.endings.keys() & {each.id for each in told}
+            self.endings |= {each.id: each.state for each in told}
             with self.queue.write(["f"], durable=False) as writer:
                 writer.end_callbacks("f", [each.number for each in told])
+        for each in self.queue.messages("f", limit=10_000).messages if self.handled else ():
+            if each.state in ("delivered", "dead", "expired"):
+                assert self.endings[each.id] == each.state
 
 
 @pytest.mark.parametrize("handled", [False, True], ids=["plain", "handled"])
 @pytest.mark.parametrize("seed", range(4))
-def test_tallies_stay_true_and_no_message_is_left_behind(queue, clock, seed, handled):
-    history = History(queue, clock, seed, handled)
+def test_tallies_stay_true_and_no_message_is_left_behind(connect, clock, seed, handled):
+    history = History(connect, clock, seed, handled)
     chance = history.chance
     steps = {
         history.write: 20,
         lambda: clock.advance(chance.choice([1, 4])): 8,
-        queue.sweep: 3,
+        lambda: history.queue.sweep(): 3,
         history.settle: 2,
-        lambda: queue.replay("f"): 1,
-        lambda: queue.resume("f"): 0.5,
-        lambda: queue.purge("f"): 0.5,
+        history.replay: 1,
+        history.kill: 1,
+        lambda: history.queue.resume("f"): 0.5,
+        lambda: history.queue.purge("f"): 0.5,
     }
     for step in chance.choices(list(steps), steps.values(), k=150):
         step()
+        queue = history.queue
         check(queue)
         history.pass_callbacks_on()
         if not history.cut and not queue.flows()["f"].trouble:
