@@ -149,6 +149,19 @@ def test_a_batch_that_comes_back_leaves_again_with_the_same_members(queue, conne
     assert sorted(map(texts, batches(queue))) == [["a1", "a2"], ["a3", "a4"]]
 
 
+def test_a_replayed_message_does_not_bring_its_old_batch_into_its_new_one(queue, clock):
+    put(queue, "a1", "a2")
+    ((first, second),) = batches(queue)
+    end(queue, [first], "dead")
+    end(queue, [second], "retry", delay=9)
+    queue.replay("f")
+    put(queue, "a3")
+    (new,) = batches(queue)
+    end(queue, new, "retry", delay=1)
+    clock.advance(9)
+    assert list(map(texts, batches(queue))) == [["a1", "a3"], ["a2"]]
+
+
 def test_a_newer_message_takes_the_place_of_one_that_waits(queue):
     old = put(queue, handled("a-old", subject="x"), "a-other", handled("b-old", subject="x"))
     new = put(queue, handled("a-mid", subject="x"), handled("a-new", subject="x"))

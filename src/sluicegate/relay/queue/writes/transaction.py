@@ -214,7 +214,8 @@ class Transaction:
             flow.touched.pop(line.key, None)  # lines rejoin the rotation in the order touched
             line.due_at, line.fresh_next = None, int(taken[0].due > 0)
             flow.released += 1
-            batch = taken[0].seq if head.batch else None
+            # Not its first message alone, which may be replayed and lead another.
+            batch = hash((taken[0].seq, taken[0].claims)) if head.batch else None
             for message in taken:
                 work.move(flow, message, "sending", claims=1, batch=batch)
         return taken

@@ -9,7 +9,7 @@ ALTER TABLE queue_relays ADD COLUMN about TEXT NOT NULL DEFAULT '{}';   -- JSON:
 ALTER TABLE queue_messages ADD COLUMN rank     BIGINT NOT NULL DEFAULT 0;  -- its priority, negated
 ALTER TABLE queue_messages ADD COLUMN joined   BIGINT NOT NULL DEFAULT 0;  -- its line, or will
 ALTER TABLE queue_messages ADD COLUMN length   BIGINT;  -- of its body; NULL from version 1
-ALTER TABLE queue_messages ADD COLUMN batch    BIGINT;  -- the first of those that it left with
+ALTER TABLE queue_messages ADD COLUMN batch    BIGINT;  -- shared by those that it left with
 ALTER TABLE queue_messages ADD COLUMN subject  TEXT;    -- a digest of what `supersede` gave
 ALTER TABLE queue_messages ADD COLUMN outdated BIGINT NOT NULL DEFAULT 0;  -- by a newer one
 ALTER TABLE queue_messages ADD COLUMN notes    TEXT;    -- JSON: values.Notes
