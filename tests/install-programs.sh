@@ -9,6 +9,7 @@ has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$m
 has chromium || has chromium-browser || missing="$missing chromium"
 has node || missing="$missing nodejs"
 has prometheus-alertmanager || has alertmanager || missing="$missing prometheus-alertmanager"
+has promtool || missing="$missing prometheus"
 has tinyproxy || missing="$missing tinyproxy-bin"
 has curl || missing="$missing curl"
 has git || missing="$missing git"

@@ -10,13 +10,15 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, models_json_schema
 
+from sluicegate.relay.admin.operations import Operations
 from sluicegate.relay.api.admin_routes import ROUTES, Arguments, Route
 
 Json = dict[str, Any]
 
 PROBLEMS = {
     "400": "The body is not JSON.",
-    "401": "The admin token is missing or wrong.",
+    "401": "The token is missing or wrong.",
+    "403": "The read token does not open this.",
     "404": "There is no such flow, budget or message.",
     "409": "It cannot be done as things stand.",
     "413": "The body is larger than 1 MiB.",
@@ -57,7 +59,9 @@ def document() -> Json:
         "security": [{"adminToken": []}],
         "paths": paths,
         "components": {
-            "securitySchemes": {"adminToken": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                name: {"type": "http", "scheme": "bearer"} for name in ("adminToken", "readToken")
+            },
             "responses": {
                 status: {"description": text, "content": problem}
                 for status, text in PROBLEMS.items()
@@ -82,14 +86,16 @@ def _operation(route: Route) -> Json:
         for name in re.findall(r"{(\w+)}", route.path)
     ]
     problems = ["401", "422", "503", *(["404"] if parameters else [])]
+    problems += [] if route.figures else ["403"]
     if route.method == "GET":
         parameters += [
             {"name": name, "in": "query", "schema": schema}
+            | ({"required": True} if name in arguments.get("required", ()) else {})
             for name, schema in arguments["properties"].items()
         ]
     else:
         problems += ["400", "413"]
-    if route.slow or route.method != "GET":
+    if route.slow or route.method != "GET" or route.operation is Operations.limits:
         problems.append("409")
     content = {route.answer: {}} if isinstance(route.answer, str) else _content(route.answer)
     operation: Json = {
@@ -99,6 +105,8 @@ def _operation(route: Route) -> Json:
         "responses": {"200": {"description": "Done.", "content": content}}
         | {status: {"$ref": f"#/components/responses/{status}"} for status in sorted(problems)},
     }
+    if route.figures:
+        operation["security"] = [{"adminToken": []}, {"readToken": []}]
     if _has_body(route):
         required = "required" in arguments
         operation["requestBody"] = {"required": required, "content": _content(route.arguments)}

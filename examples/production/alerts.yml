@@ -14,7 +14,25 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.flow }} has {{ $value }} dead messages."
-          description: "See why with: sluicegate messages {{ $labels.flow }} --state dead"
+          description: "See why with: sluicegate groups {{ $labels.flow }}"
+
+      # This one also fires where "keep" has erased the dead before Prometheus could count them.
+      - alert: SluicegateMessagesDying
+        expr: >-
+          count by (flow) (increase(sluicegate_finished_total{state="dead"}[15m]) > 0
+            or sluicegate_alarm{kind="dead", level="error"})
+        labels: {severity: ticket}
+        annotations:
+          summary: "Messages in {{ $labels.flow }} have died in the last 15 minutes."
+          description: "See why with: sluicegate status {{ $labels.flow }}"
+
+      - alert: SluicegateBacklogWillExpire
+        expr: max by (flow) (sluicegate_alarm{kind="expiring"})
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The backlog of {{ $labels.flow }} will not clear before it starts to expire."
+          description: "See why it waits with: sluicegate status {{ $labels.flow }}"
 
       - alert: SluicegateMessagesExpiring
         expr: >-
@@ -27,7 +45,9 @@ groups:
           description: "See why it waits with: sluicegate status {{ $labels.flow }}"
 
       - alert: SluicegateMessagesExpired
-        expr: max by (flow) (increase(sluicegate_finished_total{state="expired"}[15m])) > 0
+        expr: >-
+          count by (flow) (increase(sluicegate_finished_total{state="expired"}[15m]) > 0
+            or sluicegate_alarm{kind="expired", level="error"})
         labels: {severity: ticket}
         annotations:
           summary: "Messages in {{ $labels.flow }} have expired."
@@ -40,6 +60,16 @@ groups:
         annotations:
           summary: "{{ $labels.flow }} has a backlog and releases nothing: {{ $labels.reason }}."
           description: "See more with: sluicegate status {{ $labels.flow }}"
+
+      - alert: SluicegateUninstalledBacklog
+        expr: >-
+          max by (flow) (sluicegate_messages{state=~"queued|scheduled"}) > 0
+            and max by (flow) (sluicegate_flow_state{state="uninstalled"}) == 1
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.flow }} is uninstalled, and its messages are left to expire."
+          description: "Install it again, or run: sluicegate purge {{ $labels.flow }}"
 
       - alert: SluicegateQueueNearlyFull
         expr: max by (flow) (sluicegate_queue_fill_ratio) > 0.8

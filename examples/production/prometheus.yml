@@ -5,7 +5,7 @@ scrape_configs:
   - job_name: sluicegate
     scheme: https
     authorization:
-      credentials_file: admin.token
+      credentials_file: read.token
     tls_config:
       server_name: relay.example.com  # the name on the relay's certificate
     static_configs:

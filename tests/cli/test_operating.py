@@ -92,6 +92,76 @@ def test_show_explains_a_dead_message_and_replay_delivers_it(cli, receiver, tmp_
         relay.wait_for("orders", delivered=1)
 
 
+def test_a_message_is_found_by_its_text_and_cancelled(cli_with):
+    cli = cli_with(f'{LINES}\nkey = "$json.user"')
+    lines = [{"user": "ann", "order": "A-17"}, {"user": "bob"}, {"user": "bob"}, {"user": "cy"}]
+    sent = cli.json("send", "orders", input="\n".join(map(json.dumps, lines)))["messages"]
+    _, row = cli("messages", "orders", "--search", "a-17").output.splitlines()
+    id = sent[0]["id"]
+    assert row.startswith(id)
+    assert '"order": "A-17"' in row
+    said = cli("cancel", id, "nonsense", code=1)
+    assert (said.stdout, said.stderr) == (
+        "Cancelled 1 message.\n",
+        "Error: nonsense is not stored.\n",
+    )
+    assert "2 queued" in cli("status", "orders", "--key", "bob").output
+    assert "2 messages queued" in cli("cancel", "--flow", "orders", "--key", "bob", code=2).stderr
+    assert cli.json("cancel", "--flow", "orders", "--key", "bob", "--yes")["count"] == 2
+    for wrong in ([], ["--key", "cy"], [id, "--flow", "orders", "--key", "cy"]):
+        cli("cancel", *wrong, "--yes", code=2)
+    assert cli.counts("orders") == {"cancelled": 3, "queued": 1}
+
+
+def test_a_search_that_runs_out_of_time_says_how_to_go_on(cli_with):
+    cli = cli_with(LINES)
+    first = cli.json("send", "orders", input="needle\n" + "hay\n" * 100)["messages"][0]["id"]
+    said = cli("messages", "orders", "--search", "needle", "--timeout", "0").output
+    assert said.startswith("None found so far. Searched 64 messages.")
+    assert (
+        first in cli("messages", "orders", "--search", "needle", "--after", said.split()[-1]).output
+    )
+
+
+def test_the_dead_are_grouped_by_cause_and_a_group_is_replayed_or_purged(cli, receiver, tmp_path):
+    with RelayProcess(tmp_path, cli.text) as relay:
+        for dead, status in enumerate((404, 422, 422), 1):
+            receiver.script(Reply(status, body=f"said {status}"), 200)
+            relay.post("orders", b"bad")
+            relay.wait_for("orders", dead=dead, **({"delivered": dead - 1} if dead > 1 else {}))
+            relay.post("orders", b"good")
+            relay.wait_for("orders", dead=dead, delivered=dead)
+    assert "error: orders: 3 messages have died" in cli("status").output
+    rows = [" ".join(row.split()) for row in cli("groups", "orders").output.splitlines()]
+    assert rows[2].startswith("dead 2")
+    assert rows[2].endswith("Refused with 422. said 422")
+    assert "sluicegate groups" in cli("replay", "orders", "--cause", "422", code=1).stderr
+    assert cli.json("replay", "orders", "--cause", "Refused with 422.")["count"] == 2
+    assert "1 dead message" in cli("purge", "orders", "--cause", "Refused with 404.", code=2).stderr
+    cli("purge", "orders", "--cause", "Refused with 404.", "--yes")
+    assert cli.counts("orders") == {"queued": 2, "delivered": 3, "cancelled": 1}
+
+
+def test_a_binary_body_is_named_and_can_be_saved(cli, tmp_path):
+    (file := tmp_path / "logo.png").write_bytes(png := b"\x89PNG\r\n\x1a\n\0\xff")
+    id = cli.json("send", "orders", file)["messages"][0]["id"]
+    assert "The body is binary" in cli("show", id).output
+    assert "(binary, 10 bytes)" in cli("messages", "orders").output
+    assert cli("show", id, "--body").stdout_bytes == png
+
+
+def test_a_limit_can_be_tried_first_and_warns_if_the_backlog_will_expire(cli_with, tmp_path):
+    cli = cli_with(f'{LINES}\nkey = "$body"\nkeys = {{ vip = "9/s" }}', "1/minute")
+    cli("send", "orders", input="x\n" * 40)
+    with RelayProcess(tmp_path, cli.text) as relay:
+        relay.wait_for("orders", delivered=1, queued=39)
+        tried = cli("limit", "orders", "1/h", "--dry-run").output
+        assert not cli.json("status", "orders")["overridden"]
+        for said in (tried, cli("limit", "orders", "1/h").output):
+            assert "will expire before they can leave" in said
+            assert 'The flow file says 1/minute.\nThe key "vip" keeps 9/s.' in said
+
+
 def test_purge_will_not_guess_for_a_script(cli):
     cli("send", "orders", input="1")
     assert "--yes" in cli("purge", "orders", input="y\n", code=2).stderr

@@ -6,7 +6,7 @@ from tests.support.tls import Authority
 
 async def test_the_production_flow_file_relays_and_is_scraped_over_tls(tmp_path):
     trust = Authority(tmp_path).client_context()
-    for name in ("admin", "orders", "shop"):
+    for name in ("admin", "read", "orders", "shop"):
         (tmp_path / f"{name}.token").write_text(f"{name}-secret\n")
     text = (EXAMPLES / "production/sluicegate.toml").read_text()
     with Receiver() as shop:
@@ -26,6 +26,6 @@ async def test_the_production_flow_file_relays_and_is_scraped_over_tls(tmp_path)
             assert relay.url.startswith("https://")
             assert (await relay.post("orders", b"one", **signed_in("orders"))).status == 202
             await relay.settled("orders", delivered=1)
-            scraped = await relay.request("GET", f"{relay.admin_url}/metrics", **signed_in("admin"))
+            scraped = await relay.request("GET", f"{relay.admin_url}/metrics", **signed_in("read"))
     assert shop.received[0].headers["X-Access-Token"] == "shop-secret"
     assert b'sluicegate_arrived_total{flow="orders"} 1.0' in scraped.body

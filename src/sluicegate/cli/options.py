@@ -63,6 +63,9 @@ flow_file = click.option(
     help=f"The flow file. Default: $SLUICEGATE_CONFIG, or {DEFAULT_FILE}.",
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+cause_option = click.option(
+    "--cause", metavar="TEXT", help='Only the dead messages with this cause. See "groups".'
+)
 flow_name = click.argument("flow", shell_complete=complete_flow)
 
 

@@ -111,12 +111,25 @@ async def test_every_route_does_its_work_and_answers_as_documented(tmp_path, rec
         assert (attempt["status"], attempt["reply"]) == (400, "no good")
         assert (await api("GET", "/api/messages/{id}", id=waiting)).json["eta"].endswith("Z")
 
+        assert (await api("GET", "/api/messages/{id}/body", id=dead)).body == b"a"
+        assert (await api("GET", f"{here}/key", params={"key": "a"})).json["queued"] == 1
+        found = (await api("GET", f"{here}/messages", params={"search": "A"})).json
+        assert [each["id"] for each in found["messages"]] == [waiting, dead]
+        _, group = (await api("GET", f"{here}/groups")).json["groups"]
+        assert (group["cause"], group["count"]) == ("Refused with 400.", 1)
+        tried = (await api("GET", f"{here}/limit", params={"limits": "2/s 1,000/day"})).json
+        assert (tried["limits"], tried["in_file"]) == (["2/s", "1000/day"], ["1/hour"])
+
         assert (await api("POST", f"{here}/pause")).json["state"] == "paused"
+        unwanted, _ = await api.send("c\nd")
+        assert (await api("POST", "/api/cancel", json={"ids": [unwanted]})).json["count"] == 1
+        assert (await api("POST", f"{here}/cancel", json={"key": "d"})).json["count"] == 1
         assert (await api("POST", f"{here}/purge", json={"state": "queued"})).json["count"] == 1
-        assert (await api("POST", f"{here}/replay", json={"ids": [dead]})).json["count"] == 1
+        which = {"cause": group["cause"], "until": group["last_at"]}
+        assert (await api("POST", f"{here}/replay", json=which)).json["count"] == 1
         assert (await api("PUT", f"{here}/limit", json={"limits": ["9/h"]})).json["overridden"]
         assert (await api("POST", f"{here}/resume")).json["state"] == "running"
-        await relay.settled("f", delivered=1, cancelled=1)
+        await relay.settled("f", delivered=1, cancelled=3)
         assert (await api("DELETE", f"{here}/limit")).json["limits"] == ["1/hour"]
         assert (await api("POST", f"{here}/uninstall")).json["state"] == "uninstalled"
         assert (await relay.post("f", "b", headers=SENDER)).status == 404
@@ -137,6 +150,57 @@ async def test_every_route_refuses_a_missing_or_wrong_token_and_a_flows_own(api)
             answer = await api(method, path, headers=headers)
             assert (answer.status, answer.headers["WWW-Authenticate"]) == (401, "Bearer")
     assert api.relay.queue.flows()["f"].state == "running"
+
+
+async def test_the_read_token_opens_the_figures_but_no_body_and_no_command(tmp_path, receiver):
+    receiver.answer = lambda request: Reply(401, body=request.body)
+    text = 'read_token = "looker"\n' + flow("f", receiver.url, more='template = "$json.a"')
+    async with LocalRelay(tmp_path, text) as relay:
+        [id] = (await relay.post("f", json={"a": "private"})).ids
+        assert (await relay.post("f", json={"private": 1})).status == 422
+        await relay.relay.refresh()
+        api, reader, opened = Api(relay), {"Authorization": "Bearer looker"}, set()
+        await until(lambda: relay.queue.line("f", "").trouble)
+        for method, path in sorted(DOCUMENTED):
+            params = {"key": ""} if path.endswith("/key") else {}
+            answer = await api(method, path, headers=reader, id=id, params=params)
+            assert answer.status in (200, 403)
+            assert b"private" not in answer.body
+            opened |= {f"{method} {path}"} if answer.status == 200 else set()
+        figures = ["/api/flows/{flow}" + rest for rest in ("", "/activity", "/key")]
+        assert opened == {f"GET {path}" for path in ("/metrics", "/api/flows", *figures)}
+        theirs = (await api("GET", "/api/flows", headers=reader)).json
+        assert (theirs["read_only"], "(401)" in theirs["flows"][0]["waiting"]["text"]) == (
+            True,
+            True,
+        )
+        assert "(401 private)" in (await relay.status("f"))["waiting"]["text"]
+        assert relay.queue.flows()["f"].state == "running"
+        assert not await relay.reload(text.replace("looker", relay.admin_token))
+        assert not await relay.reload(f'admin_token = "looker"\n{text}')
+        assert not await relay.reload(text.replace("template", 'token = "looker"\ntemplate'))
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body", "shown"),
+    [
+        (
+            "text/plain; charset=Shift_JIS",
+            "在庫がありません".encode("shift_jis"),
+            "在庫がありません",
+        ),
+        ("application/json", '{"é": 1}'.encode("utf-16"), '{"é": 1}'),
+        ("image/png", b"\x89PNG\r\n\x1a\n\0", "[binary, image/png]"),
+        ("text/html", b"x" * 4096, "x" * 4096),
+        ("text/html", b"x" * 4097, "x" * 4090 + " [cut]"),
+    ],
+    ids=["shift_jis", "utf-16", "binary", "whole", "cut"],
+)
+async def test_a_reply_is_shown_as_what_it_is(api, receiver, content_type, body, shown):
+    receiver.answer = Reply(400, {"Content-Type": content_type}, body)
+    [id] = await api.send("a")
+    await api.relay.settled("f", dead=1)
+    assert (await api("GET", "/api/messages/{id}", id=id)).json["attempts"][0]["reply"] == shown
 
 
 async def test_a_reload_changes_the_token_and_the_flows(api, receiver):
@@ -169,6 +233,11 @@ async def test_a_reload_changes_the_token_and_the_flows(api, receiver):
         ("PUT", "/limit", {"data": "{}".encode("utf-16")}, 400, "UTF-8"),
         ("POST", "/replay", {"data": " " * (2**20 + 1)}, 413, "1,048,576 bytes"),
         ("POST", "/replay", {"json": {"ids": []}}, 422, "ids:"),
+        ("POST", "/replay", {"json": {"until": "2030-01-01T00:00"}}, 422, "timezone"),
+        ("POST", "/cancel", {}, 422, "key: Field required"),
+        ("GET", "/messages", {"params": {"search": "x" * 501}}, 422, "search:"),
+        ("POST", "/purge", {"json": {"until": "2030-01-01T00:00Z"}}, 422, "until:"),
+        ("POST", "/purge", {"json": {"state": "queued", "cause": "x"}}, 422, "cause:"),
         ("POST", "/purge", {"json": {"sate": "dead"}}, 422, "sate:"),
         ("POST", "/purge", {"params": {"state": "dead"}}, 422, "JSON body"),
     ],
@@ -194,7 +263,7 @@ async def test_no_answer_holds_a_secret(api):
     await api.relay.settled("f", delivered=1, queued=1)
     for method, path in DOCUMENTED:
         if method == "GET":
-            answer = await api(method, path, id=id)
+            answer = await api(method, path, id=id, params={"key": "a"} if "key" in path else {})
             assert answer.status == 200
             assert b"s3cret" not in answer.body
             assert api.relay.admin_token.encode() not in answer.body

@@ -1,70 +1,14 @@
-"""The operations on a real store. The test plays the relay, so nothing moves unless it says so."""
-
-from contextlib import ExitStack, closing
-from datetime import UTC, datetime
-
-import pytest
+from contextlib import closing
 
 from sluicegate.relay import flows
-from sluicegate.relay.admin.operations import BODY_SHOWN, Operations
+from sluicegate.relay.admin.operations import Operations
 from sluicegate.relay.budgets import Budgets
-from sluicegate.relay.config import parse_config
 from sluicegate.relay.destinations import Result
 from sluicegate.relay.dispatch.outcomes import Ended, record
-from sluicegate.relay.part import Part
-from sluicegate.relay.queue import open_queue
-from sluicegate.relay.refusal import Refusal
 from sluicegate.replies import Advice
-from sluicegate.testing import FakeClock
-from tests.support.queue import end, part, put, sweep, take
+from tests.support.desk import START, URL, refused
+from tests.support.queue import sweep, take
 from tests.support.relay import flow
-
-START = datetime(2030, 1, 1, tzinfo=UTC)
-URL = "http://127.0.0.1:9/never-called"
-
-
-class Desk:
-    def __init__(self, stack, folder, store, text, serve):
-        self.clock = FakeClock(START)
-        self.config = parse_config(f'store = "{store}"\n{text}', folder / "sluicegate.toml")
-        self.queue = stack.enter_context(closing(open_queue(store, self.clock)))
-        self.ops = stack.enter_context(Operations(self.config, self.clock))
-        if serve:
-            budgets = stack.enter_context(closing(Budgets(self.clock)))
-            flows.sync(self.config, self.queue, budgets)
-            self.advance(0)
-            self.throttle = budgets.throttle(self.config, "f")
-
-    def advance(self, seconds):
-        self.clock.advance(seconds)
-        self.queue.lead({each.budget for each in self.config.flows.values()})
-
-    def put(self, count, key="", flow="f", **fields):
-        return put(self.queue, *[part("x", key=key, **fields)] * count, flow=flow).ids
-
-    def release(self, count, then="delivered", **fields):
-        claims = take(self.queue, count)
-        assert all(self.throttle.allow(each.part.key, each.part.cost) for each in claims)
-        end(self.queue, claims, then, **{"verdict": then, "status": 200, **fields})
-
-    def seconds_to(self, moment):
-        return moment.timestamp() - self.clock.now()
-
-
-@pytest.fixture
-def desk(store, tmp_path):
-    with ExitStack() as stack:
-
-        def make(limit="5/10s", more="", others="", serve=True):
-            return Desk(stack, tmp_path, store, flow("f", URL, limit, more) + others, serve)
-
-        yield make
-
-
-def refused(status, text, call, *arguments, **options):
-    with pytest.raises(Refusal, match=text) as caught:
-        call(*arguments, **options)
-    assert caught.value.status == status
 
 
 def test_a_flow_at_its_limit_says_so_and_when_the_backlog_clears(desk):
@@ -229,15 +173,6 @@ def test_pages_hold_each_message_once(desk):
     assert (seen, after) == (list(ids)[::-1], None)
     refused(422, "after", d.ops.messages, "f", after="nonsense")
     refused(422, "limit", d.ops.messages, "f", limit=1001)
-    refused(422, "key", d.ops.messages, "f", "dead", key="a")
-
-
-def test_a_long_or_binary_body_is_shown_in_part(desk):
-    d = desk()
-    [id] = put(d.queue, Part(b"\xff" + b"x" * BODY_SHOWN, "image/png")).ids
-    message = d.ops.show(id)
-    assert (message.body[:2], len(message.body), message.truncated) == ("\ufffdx", BODY_SHOWN, True)
-    assert message.bytes == BODY_SHOWN + 1
 
 
 def test_replay_by_id_is_all_or_nothing(desk):

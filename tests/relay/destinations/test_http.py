@@ -224,7 +224,7 @@ async def test_only_the_start_of_a_reply_is_kept_and_it_is_never_inflated(hook, 
         Reply(400, body="é" * 2_000_000), Reply(400, {"Content-Encoding": "gzip"}, packed)
     )
     sender = hook()
-    assert (await sender.send()).reply == "é" * 2048
+    assert (await sender.send()).reply == "é" * 2045 + " [cut]"
     assert "aaaa" not in (await sender.send()).reply
 
 

@@ -44,7 +44,9 @@ def test_pages_cover_one_flow_once_and_in_order(queue):
     assert pages(queue) == [other, *ids[::-1]]
     assert pages(queue, state="delivered") == ids[2::-1]
     assert pages(queue, state="queued") == [*ids[3:], other]
-    assert pages(queue, key="a") == ids[3:]
+    assert pages(queue, state="queued", key="a") == ids[3:]
+    assert pages(queue, key="a") == ids[::-1]
+    assert pages(queue, state="delivered", key="b") == []
 
 
 @pytest.mark.parametrize("after", ["", "x", "1.2.3", "9" * 30, "5"])

@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING
 import click
 
 from ...limit import AUTO
-from ..exits import WRONG_USE, Failure
-from ..options import flow_file, flow_name, json_flag, operations_on
-from ..output.terminal import counted, progress, report
+from ...relay.server.logs import printable
+from ..exits import FAILED, WRONG_USE, Failure
+from ..options import cause_option, complete_flow, flow_file, flow_name, json_flag, operations_on
+from ..output.terminal import counted, progress, report, say
 
 if TYPE_CHECKING:
-    from ...relay.admin.reports import FlowReport
+    from ...relay.admin.operations import Operations
+    from ...relay.admin.reports import FlowReport, GroupReport
     from ...relay.queue import State
+
+_yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
 def _report_state(flow: FlowReport, as_json: bool) -> None:
@@ -64,35 +68,89 @@ def resume(flow: str, path: Path, as_json: bool) -> None:
 @flow_name
 @click.argument("limits", metavar="LIMIT...", nargs=-1)
 @click.option("--reset", is_flag=True, help="Go back to the flow file's limits.")
+@click.option("--dry-run", is_flag=True, help="Show what these limits would do. Change nothing.")
 @flow_file
 @json_flag
-def limit(flow: str, limits: tuple[str, ...], reset: bool, path: Path, as_json: bool) -> None:
+def limit(
+    flow: str, limits: tuple[str, ...], reset: bool, dry_run: bool, path: Path, as_json: bool
+) -> None:
     """Override a flow's limits until the flow file's value changes.
 
     Put a limit that has spaces in quotes: sluicegate limit shop "2/s bucket 40" 5000/day
     """
-    if reset == bool(limits):
+    from ..output.reports import limit_view
+
+    if reset and dry_run:
+        raise click.UsageError("Give --dry-run the limits to try, in place of --reset.")
+    if reset == bool(limits) and not dry_run:
         raise click.UsageError('Give either limits, such as "5/10s", or --reset.')
     if any(text[:1].isalpha() and text.lower() != AUTO for text in limits[1:]):
         raise click.UsageError(f'Put a limit that has spaces in quotes: "{" ".join(limits)}".')
     with operations_on(path) as operations:
-        result = operations.reset_limit(flow) if reset else operations.limit(flow, limits)
-    report(result, as_json, lambda: f"{flow} is limited to {' and '.join(result.limits)}.")
+        if dry_run:
+            tried = operations.limits(flow, ";".join(limits))
+            report(tried, as_json, lambda: limit_view(tried, "would be" if limits else "is"))
+        else:
+            result = operations.reset_limit(flow) if reset else operations.limit(flow, limits)
+            report(result, as_json, lambda: limit_view(operations.limits(flow), "is"))
 
 
 @click.command()
 @flow_name
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--state", type=click.Choice(["dead", "expired"], False), help="Only these.")
+@cause_option
 @flow_file
 @json_flag
-def replay(flow: str, ids: tuple[str, ...], state: State | None, path: Path, as_json: bool) -> None:
+def replay(
+    flow: str,
+    ids: tuple[str, ...],
+    state: State | None,
+    cause: str | None,
+    path: Path,
+    as_json: bool,
+) -> None:
     """Queue dead and expired messages again, with a new expiry."""
-    if state and ids:
-        raise click.UsageError("Give either --state or ids.")
+    if ids and (state or cause is not None):
+        raise click.UsageError("Give either ids, or --state or --cause.")
     with operations_on(path) as operations, progress("Replaying") as advance:
-        result = operations.replay(flow, state, ids or None, advance)
+        if cause is not None:
+            _group(operations, flow, "dead", cause)
+        result = operations.replay(flow, state, ids or None, advance, cause)
     report(result, as_json, lambda: f"Queued {counted(result.count)} again in {flow}.")
+
+
+@click.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option("--flow", shell_complete=complete_flow, help="With --key, in place of ids.")
+@click.option("--key", help="Cancel all of this key's messages that have not ended.")
+@_yes_flag
+@flow_file
+@json_flag
+def cancel(
+    ids: tuple[str, ...], flow: str | None, key: str | None, yes: bool, path: Path, as_json: bool
+) -> None:
+    """Cancel some messages, or all of one key's, so that they are never sent."""
+    from ..output.messages import cancelled_view
+
+    if (flow is None, key is None) != (bool(ids), bool(ids)):
+        raise click.UsageError("Give either ids, or both --flow and --key.")
+    with operations_on(path) as operations:
+        until = None
+        if flow is not None and key is not None and not yes:
+            until, queued = operations.now(), counted(operations.key(flow, key).queued)
+            _confirm(f'{queued} queued for key "{key}", and any that are scheduled,', flow)
+        with progress("Cancelling") as advance:
+            if flow is None or key is None:
+                result = operations.cancel(ids, advance)
+            else:
+                result = operations.cancel_key(flow, key, until, advance)
+    report(result, as_json, lambda: cancelled_view(result))
+    for missed in result.missed:
+        why = f"is {missed.state} already" if missed.state else "is not stored"
+        say(f"Error: {missed.id} {why}.", err=True)
+    if result.missed:
+        raise click.exceptions.Exit(FAILED)
 
 
 @click.command()
@@ -100,27 +158,46 @@ def replay(flow: str, ids: tuple[str, ...], state: State | None, path: Path, as_
 @click.option(
     "--state",
     type=click.Choice(["queued", "scheduled", "dead", "expired"], False),
-    default="queued",
-    show_default=True,
-    help="Which messages to cancel. Queued includes scheduled.",
+    help="Which messages to cancel. Default: queued, which includes scheduled.",
 )
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@cause_option
+@_yes_flag
 @flow_file
 @json_flag
-def purge(flow: str, state: State, yes: bool, path: Path, as_json: bool) -> None:
+def purge(
+    flow: str, state: State | None, cause: str | None, yes: bool, path: Path, as_json: bool
+) -> None:
     """Cancel a flow's queued messages, so that they are never sent."""
+    state = state or ("queued" if cause is None else "dead")
     with operations_on(path) as operations:
+        group = _group(operations, flow, state, cause) if not yes or cause is not None else None
         if not yes:
             counts = operations.flow(flow).counts
-            doomed = counted(counts[state], f"{state} message")
+            doomed = counted(group.count if group else counts[state], f"{state} message")
             if state == "queued" and counts["scheduled"]:
                 doomed += f" and {counts['scheduled']:,} scheduled"
-            if not sys.stdin.isatty():
-                raise Failure(f"This would cancel {doomed}. Add --yes to do it.", code=WRONG_USE)
-            click.confirm(f"Cancel {doomed} in {flow}? It cannot be undone.", abort=True, err=True)
+            _confirm(doomed, flow)
         with progress("Purging") as advance:
-            result = operations.purge(flow, state, advance)
+            result = operations.purge(flow, state, advance, cause, group.last_at if group else None)
     report(result, as_json, lambda: f"Cancelled {counted(result.count)} in {flow}.")
+
+
+def _group(
+    operations: Operations, flow: str, state: State, cause: str | None
+) -> GroupReport | None:
+    """A cause that no message has was probably mistyped."""
+    groups = operations.groups(flow, cause).groups
+    found = next((g for g in groups if g.state == state or cause is not None), None)
+    if cause is not None and not found:
+        raise Failure(f'No dead message has the cause "{cause}". See: sluicegate groups {flow}')
+    return found
+
+
+def _confirm(doomed: str, flow: str) -> None:
+    if not sys.stdin.isatty():
+        raise Failure(f"This would cancel {doomed} in {flow}. Add --yes to do it.", code=WRONG_USE)
+    question = printable(f"Cancel {doomed} in {flow}? It cannot be undone.")
+    click.confirm(question, abort=True, err=True)
 
 
 @click.command()

@@ -8,17 +8,25 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
 from ... import StoreUnavailable
-from ..options import complete_flow, flow_file, flow_name, json_flag, operations_on
-from ..output.terminal import console, report, say
+from ..options import (
+    Seconds,
+    cause_option,
+    complete_flow,
+    flow_file,
+    flow_name,
+    json_flag,
+    operations_on,
+)
+from ..output.terminal import console, progress, report, say
 
 if TYPE_CHECKING:
     from ...relay.admin.operations import Operations
-    from ...relay.admin.reports import FlowReport, StatusReport
+    from ...relay.admin.reports import FlowReport, KeyReport, StatusReport
     from ...relay.queue import State
 
 STATES = (
@@ -31,17 +39,20 @@ WATCH_SECONDS = 1.0
 @click.command()
 @click.argument("flow", required=False, shell_complete=complete_flow)
 @click.option("-w", "--watch", is_flag=True, help="Show it again each second, until Ctrl-C.")
+@click.option("--key", help="Show one key of the flow.")
 @flow_file
 @json_flag
-def status(flow: str | None, watch: bool, path: Path, as_json: bool) -> None:
-    """Show each flow's backlog, why it waits and when it will clear."""
+def status(flow: str | None, watch: bool, key: str | None, path: Path, as_json: bool) -> None:
+    """Show what is wrong, each flow's backlog, why it waits and when it will clear."""
     from rich.live import Live
 
     from ..output.reports import status_view
 
+    if flow is None and key is not None:
+        raise click.UsageError("Name the flow that the key is in.")
     ctrl_c_is_the_way_out = suppress(KeyboardInterrupt) if watch else nullcontext()
     with operations_on(path) as operations, ctrl_c_is_the_way_out:
-        results = _statuses(operations, flow, watch)
+        results = _statuses(operations, flow, key, watch)
         if watch and not as_json and sys.stdout.isatty():
             with Live(console=console(), auto_refresh=False) as live:
                 for result in results:
@@ -52,10 +63,12 @@ def status(flow: str | None, watch: bool, path: Path, as_json: bool) -> None:
 
 
 def _statuses(
-    operations: Operations, flow: str | None, watch: bool
-) -> Iterator[StatusReport | FlowReport]:
-    def read() -> StatusReport | FlowReport:
-        return operations.status() if flow is None else operations.flow(flow)
+    operations: Operations, flow: str | None, key: str | None, watch: bool
+) -> Iterator[StatusReport | FlowReport | KeyReport]:
+    def read() -> StatusReport | FlowReport | KeyReport:
+        if flow is None:
+            return operations.status()
+        return operations.flow(flow) if key is None else operations.key(flow, key)
 
     yield read()
     while watch:
@@ -68,37 +81,66 @@ def _statuses(
 
 @click.command()
 @flow_name
-@click.option("--state", type=click.Choice(STATES, False), help="Only those in this state.")
-@click.option("--key", help="Only this key's queued messages, in the order of their line.")
+@click.option("--state", type=click.Choice([*STATES, "all"], False), help="Only in this state.")
+@click.option("--key", help="Only this key's. With no --state, its line of queued messages.")
+@click.option("--search", default="", metavar="TEXT", help="Only with this in body, key or id.")
+@cause_option
 @click.option("-n", "--limit", type=click.IntRange(1, 1000), default=50, help="Default: 50.")
 @click.option("--after", metavar="CURSOR", help="Go on from where an earlier page ended.")
+@click.option(
+    "--timeout", "seconds", type=Seconds(), default="10", help="How long to search. Default: 10 s."
+)
 @flow_file
 @json_flag
 def messages(
     flow: str,
-    state: State | None,
+    state: State | Literal["all"] | None,
     key: str | None,
+    search: str,
+    cause: str | None,
     limit: int,
     after: str | None,
+    seconds: float,
     path: Path,
     as_json: bool,
 ) -> None:
-    """List a flow's messages, newest first; queued ones, oldest first."""
-    from ..output.reports import page_view
+    """List or search a flow's messages, newest first; queued ones, oldest first."""
+    from ..output.messages import page_view
 
-    with operations_on(path) as operations:
-        page = operations.messages(flow, state=state, key=key, after=after, limit=limit)
+    with operations_on(path) as operations, progress("Searching") as advance:
+        page = operations.messages(flow, state, key, after, limit, search, cause, seconds, advance)
     report(page, as_json, lambda: page_view(page))
 
 
 @click.command()
-@click.argument("id")
+@flow_name
 @flow_file
 @json_flag
-def show(id: str, path: Path, as_json: bool) -> None:
-    """Show one message: its state, its attempts and its body."""
-    from ..output.reports import message_view
+def groups(flow: str, path: Path, as_json: bool) -> None:
+    """Count a flow's dead messages by cause, and its expired ones."""
+    from ..output.messages import groups_view
 
     with operations_on(path) as operations:
-        message = operations.show(id)
-    report(message, as_json, lambda: message_view(message))
+        found = operations.groups(flow)
+    report(found, as_json, lambda: groups_view(found))
+
+
+@click.command()
+@click.argument("id")
+@click.option("--body", is_flag=True, help="Write only the whole body, byte for byte.")
+@flow_file
+@json_flag
+def show(id: str, body: bool, path: Path, as_json: bool) -> None:
+    """Show one message: its state, its attempts and its body."""
+    from ..output.messages import message_view
+
+    if body and (as_json or sys.stdout.isatty()):
+        raise click.UsageError(
+            "--body writes raw bytes. Send them to a file or a pipe, with no --json."
+        )
+    with operations_on(path) as operations:
+        if body:
+            click.echo(operations.body(id), nl=False)
+        else:
+            message = operations.show(id)
+            report(message, as_json, lambda: message_view(message))

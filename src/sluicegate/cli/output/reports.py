@@ -1,7 +1,8 @@
-"""The operations' reports, laid out for people."""
+"""How flows, keys, proxies and budgets stand, laid out for people."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from rich.console import Group, RenderableType
@@ -10,32 +11,32 @@ from rich.text import Text
 
 from ...relay.admin.reasons import duration, pace
 from ...relay.admin.reports import (
+    AlarmKind,
     CallsReport,
     FlowReport,
+    KeyReport,
     LearnedReport,
-    MessagePage,
-    MessageReport,
-    MessageSummary,
+    LimitReport,
     StatusReport,
 )
-from .terminal import block, counted, table, text
+from .pieces import fact_list, from_now, when, word
+from .terminal import counted, table, text
 
 _WORTH_A_MENTION = 7 * 86_400
-_COLOURS = {
-    **dict.fromkeys(("running", "delivered"), "green"),
-    **dict.fromkeys(("paused", "halted", "slow_down", "retry"), "yellow"),
-    **dict.fromkeys(("uninstalled", "dead", "expired", "hold", "store", "template"), "red"),
-}
 
 
-def status_view(report: StatusReport | FlowReport) -> RenderableType:
+def status_view(report: StatusReport | FlowReport | KeyReport) -> RenderableType:
+    if isinstance(report, KeyReport):
+        return _key_view(report)
     if isinstance(report, FlowReport):
-        return _flow_view(report)
+        return Group(_flow_view(report), *([""] if report.alarms else []), *_alarms([report]))
     views = [_flows_view(report)] if report.flows else []
     views += [_calls_view("PROXY", report.proxies)] if report.proxies else []
     views += [_calls_view("BUDGET", report.budgets)] if report.budgets else []
     if not views:
         return "There are no flows. Add one to the flow file."
+    if alarms := _alarms([*report.flows, *report.proxies, *report.budgets]):
+        views.append(Group(*alarms))  # last, which is what stays on the screen
     return Group(*[each for view in views for each in ("", view)][1:])
 
 
@@ -47,15 +48,7 @@ def _calls_view(heading: str, reports: list[CallsReport]) -> RenderableType:
             (one.name, ", ".join(one.limits), room.remaining, one.last_minute, one.waiting,
              f"{mean:.2f} s", one.throttled, one.refusals)
         )  # fmt: skip
-        if not one.served:
-            notes.append(f"{one.name}: No relay is serving it.")
         notes += [f"{one.name}: {note}" for note in _learned(one.learned)]
-        if room.paused:
-            notes.append(
-                f"{one.name}: The upstream asked for a pause, with {duration(room.paused)} left."
-            )
-        if one.failed_at and (ago := (datetime.now(UTC) - one.failed_at).total_seconds()) < 3600:
-            notes.append(f"{one.name}: A call failed {duration(max(ago, 0))} ago. {one.failure}")
     headings = (
         heading,
         "LIMIT",
@@ -73,7 +66,7 @@ def _flows_view(report: StatusReport) -> RenderableType:
     rows = [
         (
             flow.name,
-            _state(flow.state),
+            word(flow.state),
             f"to {', '.join(flow.to)}"
             if flow.to
             else ", ".join(flow.limits) + "*" * flow.overridden,
@@ -81,12 +74,12 @@ def _flows_view(report: StatusReport) -> RenderableType:
             flow.counts["delivered"],
             flow.counts["dead"],
             flow.counts["expired"],
-            _from_now(flow.eta),
+            from_now(flow.eta),
         )
         for flow in report.flows
     ]
     headings = ("FLOW", "STATE", "LIMIT", "BACKLOG", "DELIVERED", "DEAD", "EXPIRED", "CLEARS")
-    notes = [text(f"{flow.name}: {flow.waiting.text}") for flow in report.flows if flow.waiting]
+    notes = [text(f"{flow.name}: {said}") for flow in report.flows if (said := _reason(flow))]
     notes += [text(f"{flow.name}: {note}") for flow in report.flows for note in _asides(flow)]
     if any(flow.overridden for flow in report.flows):
         notes.append(text("* Set by command, in place of the flow file's."))
@@ -97,10 +90,9 @@ def _asides(flow: FlowReport) -> list[str]:
     """What a flow has besides its backlog."""
     notes = _learned(flow.learned)
     if scheduled := flow.counts["scheduled"]:
-        notes.append(f"{scheduled:,} scheduled, the next {_from_now(flow.next_scheduled)}.")
-    if flow.callback_error:
-        notes.append(f"{counted(flow.callbacks, 'callback')} not taken yet. {flow.callback_error}")
-    for each in flow.refused:
+        notes.append(f"{scheduled:,} scheduled, the next {from_now(flow.next_scheduled)}.")
+    alarmed = any(alarm.kind == "refused" for alarm in flow.alarms)  # of the latest
+    for each in flow.refused[alarmed:]:
         if (ago := (datetime.now(UTC) - each.last_at).total_seconds()) < _WORTH_A_MENTION:
             notes.append(
                 f"{counted(each.requests, 'request')} refused with {each.status}, "
@@ -131,9 +123,9 @@ def _learned(reports: list[LearnedReport]) -> list[str]:
 
 def _flow_view(flow: FlowReport) -> RenderableType:
     counts = [f"{count:,} {state}" for state, count in flow.counts.items() if count]
-    facts = _facts(
+    facts = fact_list(
         Flow=flow.name,
-        State=_state(flow.state),
+        State=word(flow.state),
         Limit=", ".join(flow.limits) + " (set by command)" * flow.overridden,
         Overall=", ".join(flow.overall),
         Budget=flow.budget if flow.budget != flow.name else "",
@@ -145,88 +137,54 @@ def _flow_view(flow: FlowReport) -> RenderableType:
         Held_keys=f"{flow.held_keys:,}" if flow.held_keys else "",
         Also=" ".join(_asides(flow)),
         Stored=decimal(flow.bytes),
-        Waiting=flow.waiting.text if flow.waiting else "",
-        Oldest=_when(flow.oldest_at),
-        Next_expiry=_when(flow.next_expiry),
-        Clears=_when(flow.eta),
+        Waiting=_reason(flow),
+        Oldest=when(flow.oldest_at),
+        Next_expiry=when(flow.next_expiry),
+        Clears=when(flow.eta),
     )
     if not any(line.key for line in flow.keys):
         return facts
-    rows = [(line.key, line.queued, _from_now(line.eta), line.waiting.text) for line in flow.keys]
+    rows = [
+        (k.key, k.queued, from_now(k.eta), k.waiting.text if k.waiting else "") for k in flow.keys
+    ]
     return Group(facts, "", table(("KEY", "QUEUED", "CLEARS", "WAITING"), rows))
 
 
-def page_view(page: MessagePage) -> RenderableType:
-    if not page.messages:
-        return "There are no such messages."
-    columns: dict[str, list[str | Text]] = {
-        "ID": [one.id for one in page.messages],
-        "STATE": [_state(one.state) for one in page.messages],
-        "ARRIVED": [_from_now(one.arrived_at) for one in page.messages],
-        "KEY": [one.key for one in page.messages],
-        "NOTE": [_note(one) for one in page.messages],
-    }
-    filled = {heading: cells for heading, cells in columns.items() if any(cells)}
-    listed = table(list(filled), zip(*filled.values(), strict=True))
-    if page.next is None:
-        return listed
-    return Group(listed, "", text(f"There are more. Add --after {page.next}"))
+def limit_view(report: LimitReport, tense: str) -> RenderableType:
+    lines = [f"{report.flows[0].name} {tense} limited to {' and '.join(report.limits)}."]
+    if report.limits != report.in_file:
+        lines.append(f"The flow file says {' and '.join(report.in_file)}.")
+    if report.overall:
+        lines.append(f"The overall limit stays {' and '.join(report.overall)}.")
+    lines += [f'The key "{key}" keeps {" and ".join(own)}.' for key, own in report.exempt.items()]
+    if others := [*(flow.name for flow in report.flows[1:]), *report.proxies]:
+        lines.append(f"The limit is shared with {', '.join(others)}.")
+    lines += [f"{flow.name} clears {from_now(flow.eta)}." for flow in report.flows if flow.eta]
+    return Group(*map(text, lines), *_alarms(report.flows, only="expiring"))
 
 
-def message_view(message: MessageReport) -> RenderableType:
-    index = message.split_index
-    view: list[RenderableType] = [
-        _facts(
-            Id=message.id,
-            Flow=message.flow,
-            State=_state(message.state),
-            Reason=message.reason or "",
-            Waiting=message.waiting.text if message.waiting else "",
-            Leaves=_when(message.eta),
-            Key=message.key,
-            Priority=str(message.priority or ""),
-            Part="" if index is None else f"{index + 1:,} of {message.split_size:,}",
-            Arrived=_when(message.arrived_at),
-            Expires="" if message.finished_at else _when(message.expires_at),
-            Finished=_when(message.finished_at),
-            Content=f"{message.content_type}, {decimal(message.bytes)}",
-        )
+def _key_view(key: KeyReport) -> RenderableType:
+    return fact_list(
+        Key=key.key,
+        Limit=", ".join(key.limits),
+        Messages=f"{key.queued:,} queued, {key.sending:,} sending",
+        Waiting=key.waiting.text if key.waiting else "",
+        Clears=when(key.eta),
+    )
+
+
+def _alarms(
+    reports: Sequence[FlowReport | CallsReport], only: AlarmKind | None = None
+) -> list[Text]:
+    """Errors first."""
+    raised = [(one.name, a) for one in reports for a in one.alarms if only in (None, a.kind)]
+    return [
+        word(alarm.level) + text(f": {name}: {alarm.text}")
+        for name, alarm in sorted(raised, key=lambda each: each[1].level != "error")
     ]
-    for attempt in message.attempts:
-        ending = f"{attempt.status or 'no reply'} after {attempt.seconds:.2f} s"
-        title = Text.assemble(f"Attempt at {_clock(attempt.at)}: ", _state(attempt.verdict))
-        view += "", title + text(f", {ending}"), *([block(attempt.reply)] if attempt.reply else [])
-    if message.body is not None:
-        view += "", text("Body (its start)" if message.truncated else "Body", "bold")
-        view.append(block(message.body))
-    return Group(*view)
 
 
-def _note(message: MessageSummary) -> str:
-    return message.reason or (counted(message.failures, "failure") if message.failures else "")
-
-
-def _facts(**facts: str | Text) -> RenderableType:
-    rows = [(text(name.replace("_", " "), "bold"), fact) for name, fact in facts.items() if fact]
-    return table(("", ""), rows)
-
-
-def _state(word: str) -> Text:
-    return text(word, _COLOURS.get(word, ""))
-
-
-def _when(moment: datetime | None) -> str:
-    return f"{_clock(moment)} ({_from_now(moment)})" if moment else ""
-
-
-def _clock(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
-
-
-def _from_now(moment: datetime | None) -> str:
-    if moment is None:
-        return ""
-    seconds = (moment - datetime.now(UTC)).total_seconds()
-    if abs(seconds) < 1:
-        return "now"
-    return f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago"
+def _reason(flow: FlowReport) -> str:
+    """Why its backlog waits, unless an alarm has said so."""
+    said = flow.waiting.text if flow.waiting else ""
+    return "" if any(alarm.text.startswith(said) for alarm in flow.alarms) else said

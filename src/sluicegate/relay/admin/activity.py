@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...limit import AUTO, Limit
+from ...limit import WINDOWS, Limit
+from ..config import Flow
 from ..queue import Traffic
 from .reports import ActivityReport, moment
 
@@ -14,31 +15,42 @@ STEPS = 60
 
 
 def activity(
-    traffic: Sequence[Traffic],
-    now: float,
-    span: int,
-    limits: Sequence[Limit],
-    overall: Sequence[Limit],
-    keyed: bool,
+    traffic: Sequence[Traffic], now: float, span: int, limits: Sequence[Limit], flow: Flow | None
 ) -> ActivityReport:
+    keyed, overall = bool(flow and flow.key), flow.overall if flow else ()
     candidates = (overall or limits) if keyed else (*limits, *overall)
-    counted = [limit for limit in candidates if not limit.measure and limit.window != AUTO]
-    step = _step(span, counted)
+    costs = {limit: cost for limit in candidates if (cost := _cost_of_a_request(limit, flow))}
+    step = _step(span, list(costs))
     steps = span // step
     start = (int(now) // step - steps + 1) * step
-    arrived, released = [0] * steps, [0] * steps
+    counts = {name: [0] * steps for name in Traffic._fields[1:]}
     for second in traffic:
         if 0 <= (index := (second.second - start) // step) < steps:
-            arrived[index] += second.arrived
-            released[index] += second.released
+            for name, column in counts.items():
+                column[index] += getattr(second, name)
+    # A limit with a longer period than a step says nothing about any one step.
+    allowances = [
+        (_allowance(limit, step, cost), str(limit))
+        for limit, cost in costs.items()
+        if limit.period.total_seconds() <= step
+    ]
+    most, which = min(allowances, default=(None, None))
     return ActivityReport(
         start=moment(start),
         step=step,
-        arrived=arrived,
-        released=released,
-        limit=min((_allowance(limit, step) for limit in counted), default=None),
+        **counts,
+        limit=most,
+        limit_text=which,
         per_key=keyed and not overall,
     )
+
+
+def _cost_of_a_request(limit: Limit, flow: Flow | None) -> int | None:
+    """None unless the limit stands for a number of requests in a time."""
+    if limit.measure or limit.window not in WINDOWS:
+        return None
+    cost = 1 if not flow or isinstance(flow.cost, dict) else flow.cost
+    return cost if isinstance(cost, int) else None
 
 
 def _step(span: int, limits: Sequence[Limit]) -> int:
@@ -48,8 +60,8 @@ def _step(span: int, limits: Sequence[Limit]) -> int:
     return math.ceil(span / STEPS / unit) * unit
 
 
-def _allowance(limit: Limit, step: int) -> int:
+def _allowance(limit: Limit, step: int, cost: int) -> int:
     periods = step / limit.period.total_seconds()
     if limit.window == "bucket":
-        return math.ceil(limit.max_requests * periods)
-    return limit.max_requests * math.ceil(periods)
+        return math.ceil(limit.max_requests * periods / cost)
+    return limit.max_requests // cost * math.ceil(periods)

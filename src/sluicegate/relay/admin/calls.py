@@ -9,6 +9,7 @@ from ... import Throttle
 from ..budgets import Budgets
 from ..config import Budget, Config, Proxy
 from ..queue import Calls, Queue
+from . import alarms
 from .reports import CallsReport, RoomReport, learned, moment
 
 _KEYS_SHOWN = 5
@@ -16,17 +17,21 @@ _NONE = Calls({}, ())
 
 
 def calls_reports(
-    config: Config, queue: Queue, budgets: Budgets
+    config: Config, queue: Queue, budgets: Budgets, now: float
 ) -> tuple[list[CallsReport], list[CallsReport]]:
     """Those of the proxies, and those of the budgets."""
     calls = queue.calls() if config.proxies or config.budgets else {}
 
     def reports(kind: str, tables: Mapping[str, Proxy | Budget]) -> list[CallsReport]:
-        return [
+        plain = (
             _report(
                 name, budgets.throttle(config, table.budget), calls.get(f"{kind}.{name}", _NONE)
             )
             for name, table in tables.items()
+        )
+        return [
+            each.model_copy(update={"alarms": alarms.worst_first(alarms.of_calls(each, now))})
+            for each in plain
         ]
 
     return reports("proxies", config.proxies), reports("budgets", config.budgets)
@@ -41,6 +46,7 @@ def _report(name: str, throttle: Throttle, calls: Calls) -> CallsReport:
     failed_at, failure = max(((each.failed_at, each.failure) for each in relays), default=(0, ""))
     return CallsReport(
         name=name,
+        alarms=[],
         served=bool(relays),
         budget=throttle.name or name,
         limits=[str(limit) for limit in throttle.limits],

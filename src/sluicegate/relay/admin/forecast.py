@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import cache
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
 
-from ... import Status
+from ... import Limit, Status
 from ...sources import Source
 from .. import flows
-from ..budgets import Budgets
+from ..budgets import Budgets, Overrides
 from ..config import Config
 from ..eta import batch_size, eta, learned_eta
-from ..queue import AttemptRecord, FlowState, Line, Load, Message, Queue
-from . import reasons
+from ..queue import WAITING, AttemptRecord, FlowState, Line, Load, Message, Queue
+from . import alarms, messages, reasons, unquoted
 from .reports import (
-    AttemptReport,
+    Alarm,
     FlowReport,
     KeyReport,
     MessageReport,
-    MessageSummary,
     RefusedReport,
     Waiting,
     learned,
@@ -27,10 +28,21 @@ from .reports import (
 
 BUSIEST = 5
 PACE_SECONDS = 10
+_WEIGHED = 200  # of the busiest lines, where a shorter one may take longer
+_SLOWEST = 3
 
 
 class Forecast:
-    def __init__(self, config: Config, queue: Queue, budgets: Budgets) -> None:
+    """`proposed` are limits to suppose in force. Without `quotes`, no reply is quoted."""
+
+    def __init__(
+        self,
+        config: Config,
+        queue: Queue,
+        budgets: Budgets,
+        proposed: Overrides | None = None,
+        quotes: bool = True,
+    ) -> None:
         self.now = queue.now()
         self.stored = queue.flows()
         self.flows = self.stored | {
@@ -38,6 +50,11 @@ class Forecast:
             for name, flow in config.flows.items()
             if name not in self.stored
         }
+        for name, flow in self.flows.items():
+            if proposed and (limits := proposed.get(flow.spec.budget)):
+                flow = replace(flow, override=tuple(limits))
+            self.flows[name] = flow if quotes else unquoted.flow(flow)
+        self._quotes = quotes
         self._by_budget = defaultdict[str, list[FlowState]](list)
         for flow in (flow for flow in self.flows.values() if flow.state == "running"):
             self._by_budget[flow.spec.budget].append(flow)
@@ -54,8 +71,21 @@ class Forecast:
         flow, table = self.flows[name], self._config.flows.get(name)
         held = self._queue.stopped(name, BUSIEST) if flow.stopped_keys else []
         lines = {line.key: line for line in (*self._lines(flow), *held)}
+        shown = len(lines)
+        lines = lines | {line.key: line for line in self._slowest(flow) if line.key not in lines}
         keys = [self._key(flow, line) for line in lines.values()]
-        etas = [key.eta for key in keys if key.eta]
+        clears = self._clears(flow, list(lines.values()), keys)
+        waiting = keys[0].waiting if keys else reasons.damaged(flow) or self._while_probing(flow)
+        raised = alarms.worst_first(
+            [
+                *alarms.of_waiting(flow, waiting or self._idle(flow), keys),
+                self._no_answer(flow),
+                self._expiring(flow, lines.values(), clears),
+                *alarms.of_the_record(flow, self.now),
+            ]
+        )
+        slowest = max(keys, key=lambda key: key.eta or moment(0), default=None)
+        keys = [key for at, key in enumerate(keys) if at < shown or key is slowest]
         first = self._first(flow)
         scheduled = (
             self._queue.messages(name, "scheduled", limit=1).messages
@@ -65,6 +95,7 @@ class Forecast:
         return FlowReport(
             name=name,
             state=flow.state,
+            alarms=raised,
             dispatched=flow.dispatched,
             budget=flow.spec.budget,
             limits=list(flow.limits),
@@ -74,13 +105,14 @@ class Forecast:
             bytes=flow.bytes,
             oldest_at=moment(first.arrived_at) if first else None,
             next_expiry=moment(first.expires_at) if first else None,
-            eta=max(etas) if keys and len(etas) == len(keys) else None,
-            waiting=keys[0].waiting if keys else reasons.damaged(flow) or self._while_probing(flow),
+            eta=moment(clears),
+            waiting=waiting,
             held_keys=flow.stopped_keys,
+            active_keys=flow.lines,
             keys=keys,
             learned=[
                 one
-                for key in lines or self._last_key(flow)
+                for key in [each.key for each in keys] or self._last_key(flow)
                 for one in learned(key, self._status(name, key))
             ],
             next_scheduled=moment(scheduled[0].not_before) if scheduled else None,
@@ -96,6 +128,10 @@ class Forecast:
             ],
         )
 
+    def key(self, name: str, key: str) -> KeyReport:
+        line = self._queue.line(name, key) if name in self.stored else None
+        return self._key(self.flows[name], line or Line(key, Load(), 0, None))
+
     def message(self, message: Message) -> MessageReport:
         line = self._queue.line(message.flow, message.key) if message.state == "queued" else None
         waiting, leaves = self._prospects(message, line) if line else (None, None)
@@ -103,15 +139,14 @@ class Forecast:
             waiting, leaves = reasons.scheduled(message.not_before, self.now), message.not_before
         body = message.body
         return MessageReport(
-            **dict(summary(message)),
+            **dict(messages.summary(message)),
             eta=moment(leaves),
             waiting=waiting,
-            content_type=message.content_type,
             split_index=message.index,
             split_size=message.size,
-            body=None if body is None else body.decode(errors="replace"),
+            body=messages.body_text(message),
             truncated=body is not None and len(body) < message.length,
-            attempts=[_attempt(each) for each in message.attempts],
+            attempts=[messages.attempt_report(each) for each in message.attempts],
         )
 
     def _while_probing(self, flow: FlowState) -> Waiting | None:
@@ -119,11 +154,97 @@ class Forecast:
         if not (flow.trouble and flow.counts["sending"]):
             return None
         lines = self._busiest(flow.spec.name)
+        lines = lines if self._quotes else [*map(unquoted.line, lines)]
         return next(filter(None, (reasons.held(flow, line, self.now) for line in lines)), None)
 
     def _key(self, flow: FlowState, line: Line) -> KeyReport:
-        waiting, clears = self._forecast(flow, line)
-        return KeyReport(key=line.key, queued=line.load.count, eta=moment(clears), waiting=waiting)
+        waiting, clears = self._forecast(flow, line) if line.load.count else (None, None)
+        return KeyReport(
+            key=line.key,
+            limits=[*map(str, self._limits(flow, line.key))],
+            queued=line.load.count,
+            sending=line.sending,
+            eta=moment(clears),
+            waiting=waiting,
+        )
+
+    def _limits(self, flow: FlowState, key: str) -> Sequence[Limit]:
+        table = self._config.flows.get(flow.spec.name)
+        return (table and table.keys.get(key)) or _parsed(flow.limits)
+
+    def _slowest(self, flow: FlowState) -> list[Line]:
+        """The lines that may outlast the busiest: by their limits, their costs or a delay."""
+        name, load = flow.spec.name, flow.load
+        if flow.lines <= BUSIEST or not (table := self._config.flows.get(name)):
+            return []
+
+        def seconds(line: Line) -> float:
+            return max(
+                line.load.cost(limit.measure) / limit.max_requests * limit.period.total_seconds()
+                for limit in self._limits(flow, line.key)
+            )
+
+        weighed = self._queue.lines(name, table.keys) if table.keys else []
+        if weighed or load.measures or load.units != load.count:
+            weighed += self._queue.busiest(name, _WEIGHED)
+        heaviest = sorted({line.key: line for line in weighed}.values(), key=seconds)[-_SLOWEST:]
+        lines = (*heaviest, *self._queue.first_and_last_due(name))
+        return [line for line in lines if line.load.count]
+
+    def _clears(
+        self, flow: FlowState, lines: Sequence[Line], keys: Sequence[KeyReport]
+    ) -> float | None:
+        """When the slowest key is done; but no sooner than all keys together can be."""
+        etas = [key.eta.timestamp() for key in keys if key.eta]
+        if not keys or len(etas) < len(keys):
+            return None
+        status = self._status(flow.spec.name, lines[0].key)
+        if flow.lines > 1 and status:
+            size = self._batch_size(flow, lines[0], status)
+            shared = tuple(each for each in status.limits if each.overall)
+            overall = replace(status, limits=shared, paused=0, quotas=())
+            whole = flow.load.rebatched(size, 1)
+            etas += [self.now + each(overall, whole, whole, 1) for each in (eta, learned_eta)]
+            if any(_is_overdue(line, key, self.now) for line, key in zip(lines, keys, strict=True)):
+                etas.append(self.now + (self._by_pace(flow, flow.load.count, size) or 0))
+        return max(etas)
+
+    def _idle(self, flow: FlowState) -> Waiting | None:
+        """What would hold a message, in a flow that has none queued."""
+        has_some = any(flow.counts[state] for state in (*WAITING, "sending"))
+        return reasons.stopped(flow, self.now) if has_some or flow.state == "paused" else None
+
+    def _no_answer(self, flow: FlowState) -> Alarm | None:
+        table = self._config.flows.get(flow.spec.name)
+        if not (flow.counts["sending"] and table and (destination := table.http or table.email)):
+            return None
+        seconds = max(int(destination.timeout.total_seconds() / 3), 1)
+        return alarms.no_answer(flow, self._queue.traffic(flow.spec.name, seconds + 1))
+
+    def _expiring(self, flow: FlowState, lines: Iterable[Line], at: float | None) -> Alarm | None:
+        """`at` is when the backlog clears."""
+        if not (first := self._first(flow)):
+            return None
+        if at is None:
+            left = first.expires_at - self.now
+            near = left < min(flow.spec.expire_after / 2, 3600)
+            return alarms.about_to_expire(left) if near else None
+        late = at > first.expires_at and (
+            at > self._queue.last_expiry(flow.spec.name)
+            or any(self._is_late(flow, line, first.expires_at) for line in lines)
+        )
+        return alarms.will_expire(at - self.now) if late else None
+
+    def _is_late(self, flow: FlowState, line: Line, first_expiry: float) -> bool:
+        def leaves(position: int) -> float:
+            if position == 1:  # its turn among the keys is not known
+                return line.due_at or 0
+            return self._forecast(flow, line._replace(load=line.load.some(position)))[1] or 0
+
+        return leaves(line.load.count) > first_expiry and any(
+            leaves(position) > expires_at
+            for position, expires_at in self._queue.expiries(flow.spec.name, line.key)
+        )
 
     def _prospects(self, message: Message, line: Line) -> tuple[Waiting, float | None]:
         if message.behind:
@@ -148,6 +269,7 @@ class Forecast:
         self, flow: FlowState, line: Line, priority: int | None = None
     ) -> tuple[Waiting, float | None]:
         """Why the last message of the line waits, and when it leaves."""
+        line = line if self._quotes else unquoted.line(line)
         if stopped := reasons.stopped(flow, self.now) or reasons.held(flow, line, self.now):
             return stopped, None
         status = self._status(flow.spec.name, line.key)
@@ -227,7 +349,8 @@ class Forecast:
 
     def _last_attempt(self, flow: FlowState, line: Line) -> AttemptRecord | None:
         heads = self._queue.messages(flow.spec.name, "queued", limit=1, key=line.key).messages
-        return heads[0].attempts[-1] if heads and heads[0].attempts else None
+        last = heads[0].attempts[-1] if heads and heads[0].attempts else None
+        return last if self._quotes or not last else last._replace(reply="")
 
     def _lines(self, flow: FlowState) -> list[Line]:
         lines = self._busiest(flow.spec.name) if flow.counts["queued"] else []
@@ -237,29 +360,11 @@ class Forecast:
         return next(iter(self._oldest(flow.spec.name)), None) if flow.counts["queued"] else None
 
 
-def summary(message: Message) -> MessageSummary:
-    return MessageSummary(
-        id=message.id,
-        flow=message.flow,
-        state=message.state,
-        key=message.key,
-        arrived_at=moment(message.arrived_at),
-        expires_at=moment(message.expires_at),
-        finished_at=moment(message.finished_at),
-        bytes=message.length,
-        failures=message.failures,
-        priority=message.priority,
-        not_before=moment(message.not_before),
-        reason=message.reason,
-        last_attempt=_attempt(message.attempts[-1]) if message.attempts else None,
-    )
+@lru_cache(maxsize=256)
+def _parsed(limits: tuple[str, ...]) -> Sequence[Limit]:
+    return [*map(Limit.parse, limits)]
 
 
-def _attempt(attempt: AttemptRecord) -> AttemptReport:
-    return AttemptReport(
-        at=moment(attempt.started_at),
-        seconds=round(attempt.ended_at - attempt.started_at, 6),
-        verdict=attempt.verdict,
-        status=attempt.status,
-        reply=attempt.reply,
-    )
+def _is_overdue(line: Line, key: KeyReport, now: float) -> bool:
+    """Whether it waits for nothing but the destination to take the other keys' messages."""
+    return bool(key.waiting and key.waiting.reason == "turn" and (line.due_at or now) < now - 1)

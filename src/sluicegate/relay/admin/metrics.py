@@ -56,6 +56,7 @@ class Metrics(Collector):
 
         families = (
             messages := gauge("messages", "Messages now stored.", "state"),
+            alarms := gauge("alarm", "1 for each thing that is wrong now.", "kind", "level"),
             waiting := gauge("waiting", "1 for the reason why the backlog waits.", "reason"),
             state := gauge("flow_state", "1 for the state that the flow is in.", "state"),
             dispatched := gauge("dispatched", "1 if a live relay dispatches the flow."),
@@ -77,6 +78,8 @@ class Metrics(Collector):
             name, flow = report.name, self.flows[report.name]
             for each, count in report.counts.items():
                 messages.add_metric([name, each], count)
+            for alarm in report.alarms:
+                alarms.add_metric([name, alarm.kind, alarm.level], 1)
             for reason in get_args(Reason):
                 waiting.add_metric([name, reason], reason == getattr(report.waiting, "reason", ""))
             for word in ("running", "paused", "uninstalled"):

@@ -6,39 +6,51 @@ StoreUnavailable. The first line of each docstring is the summary in the OpenAPI
 
 from __future__ import annotations
 
+import copy
 import difflib
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Literal, Self, TypeVar
 
 from ... import Limit, StoreUnavailable
 from ...clock import Clock
 from .. import flows
 from ..budgets import Budgets
 from ..config import Config, Flow
-from ..queue import REPLAYABLE, WAITING, FlowState, State, open_queue
+from ..queue import REPLAYABLE, WAITING, FlowState, Message, Page, State, open_queue
 from ..refusal import Refusal
 from .activity import activity
 from .calls import calls_reports
-from .forecast import Forecast, summary
+from .forecast import Forecast
+from .limit_list import split_limits
+from .messages import PREVIEW_BYTES, group_report, page_report
 from .metrics import Metrics
 from .reports import (
     ActivityReport,
     BackupReport,
+    Cancelled,
     Changed,
     FlowReport,
+    GroupList,
+    KeyReport,
+    LimitReport,
     MessagePage,
     MessageReport,
+    Missed,
     StatusReport,
     moment,
 )
 
+S = TypeVar("S", bound=str)
 Progress = Callable[[int, int], object]
 """Told how much is done, and of how much."""
 
 LARGEST_PAGE = 1000
+LONGEST_SEARCH = 500  # characters
 BODY_SHOWN = 64 * 1024
 
 
@@ -47,6 +59,8 @@ class Operations:
         self.config = config
         self._queue = open_queue(config.store.get_secret_value(), clock)
         self._budgets = Budgets(clock)
+        self._clock = clock
+        self._read_only = False
 
     def __enter__(self) -> Self:
         """Messages expire whether or not a relay is running."""
@@ -61,7 +75,16 @@ class Operations:
         self._budgets.close()
         self._queue.close()
 
+    def for_a_reader(self) -> Self:
+        """The same, for someone who may see no body: its reports quote no reply or refusal."""
+        reader = copy.copy(self)
+        reader._read_only = True
+        return reader
+
     # Looking
+
+    def now(self) -> datetime:
+        return moment(self._queue.now())
 
     def status(self) -> StatusReport:
         """How every flow, proxy and budget stands."""
@@ -71,47 +94,91 @@ class Operations:
         """How one flow stands: its backlog, why that waits, and when it will clear."""
         return self._forecast(flow).flow(flow)
 
+    def key(self, flow: str, key: str) -> KeyReport:
+        """How one key stands: its line, why that waits, and when it will clear."""
+        return self._forecast(flow).key(flow, key)
+
+    def limits(self, flow: str, limits: str = "") -> LimitReport:
+        """A flow's limits, or how things would stand under other `limits`. It changes nothing."""
+        table = self._table(flow)
+        self._has_a_queue(flow)
+        proposed = {table.budget: self._parse_limits(table, [limits])} if limits else {}
+        peers = [name for name, f in self.config.flows.items() if f.budget == table.budget]
+        with closing(Budgets(self._clock)) as budgets:  # others are using ours meanwhile
+            forecast = Forecast(self.config, self._queue, budgets, proposed)
+            reports = [forecast.flow(name) for name in dict.fromkeys([flow, *peers])]
+        return LimitReport(
+            limits=reports[0].limits,
+            in_file=[*map(str, table.limit)],
+            overall=reports[0].overall,
+            exempt={key: [*map(str, own)] for key, own in table.keys.items()},
+            proxies=[name for name, p in self.config.proxies.items() if p.budget == table.budget],
+            flows=reports,
+        )
+
     def activity(self, flow: str, span: int = 300) -> ActivityReport:
-        """A flow's recent arrivals and releases, beside its limit."""
+        """A flow's recent arrivals, releases and answers, beside its limit."""
         forecast = self._forecast(flow)
         state, table = forecast.flows[flow], self.config.flows.get(flow)
         return activity(
             self._queue.traffic(flow, span) if flow in forecast.stored else (),
             forecast.now,
             span,
-            limits=[Limit.parse(text) for text in state.limits],
-            overall=table.overall if table else (),
-            keyed=bool(table and table.key),
+            [Limit.parse(text) for text in state.limits],
+            table,
         )
 
     def messages(
         self,
         flow: str,
-        state: State | None = None,
+        state: State | Literal["all"] | None = None,
         key: str | None = None,
         after: str | None = None,
         limit: int = 50,
+        search: str = "",
+        cause: str | None = None,
+        seconds: float = 1.0,
+        progress: Progress | None = None,
     ) -> MessagePage:
-        """One page of a flow's messages."""
+        """One page of a flow's messages, or of those that a search finds."""
         if not 1 <= limit <= LARGEST_PAGE:
             raise Refusal(422, f"limit: a page holds from 1 to {LARGEST_PAGE} messages.")
-        if key is not None and state not in (None, "queued"):
-            raise Refusal(422, "key: only queued messages can be listed by key.")
-        if flow not in self._forecast(flow).stored:
-            return MessagePage(messages=[], next=None)
+        if len(search := search.strip()) > LONGEST_SEARCH:
+            raise Refusal(422, f"search: give at most {LONGEST_SEARCH} characters.")
+        state = _state_of(cause, state) or (None if key is None else "queued")
+        if not (stored := self._forecast(flow).stored.get(flow)):
+            return MessagePage(messages=[], next=None, searched=None)
+        only = None if state == "all" else state
+        named = self._queue.message(search, PREVIEW_BYTES) if search and not after else None
+        if named and named.flow == flow:
+            fits = only in (None, named.state) and key in (None, named.key)
+            return page_report(Page([named] * (fits and cause in (None, named.reason)), None, 1))
+        total = stored.counts[only] if only else sum(stored.counts.values())
         try:
-            page = self._queue.messages(flow, state if key is None else "queued", limit, after, key)
+            page = self._queue.messages(
+                *(flow, only, limit, after, key),
+                cause=cause,
+                text=search,
+                body=PREVIEW_BYTES,
+                seconds=seconds,
+                progress=_tally(progress, total),
+            )
         except ValueError:
             raise Refusal(422, 'after: give the "next" of an earlier page of this list.') from None
-        return MessagePage(messages=[summary(each) for each in page.messages], next=page.next)
+        return page_report(page)
+
+    def groups(self, flow: str, cause: str | None = None) -> GroupList:
+        """A flow's dead messages by cause, and its expired ones."""
+        groups = self._queue.groups(flow, cause) if flow in self._forecast(flow).stored else []
+        return GroupList(groups=[*map(group_report, groups)])
 
     def show(self, id: str) -> MessageReport:
         """One message: its state and attempts, why it waits, and when it will leave."""
-        if message := self._queue.message(id.strip(), BODY_SHOWN):
-            return self._forecast().message(message)
-        raise Refusal(
-            404, f'There is no message "{id}". A finished one is erased once "keep" has passed.'
-        )
+        return self._forecast().message(self._message(id, BODY_SHOWN))
+
+    def body(self, id: str) -> bytes:
+        """A message's whole body, byte for byte."""
+        return self._message(id, sys.maxsize).body or b""
 
     def metrics(self) -> bytes:
         """Prometheus metrics for every flow, proxy and budget."""
@@ -160,17 +227,9 @@ class Operations:
         """Override the limits of the flow's budget, until the flow file's value changes."""
         table = self._table(flow)
         self._has_a_queue(flow)
-        if not limits:
-            raise Refusal(422, 'Give at least one limit, such as "5/10s".')
-        try:
-            parsed = dict.fromkeys(map(Limit.parse, limits))
-            for other in self.config.flows.values():
-                for limit in parsed if other.budget == table.budget else ():
-                    other.check_cost(limit)
-        except ValueError as error:
-            raise Refusal(422, str(error)) from None
+        parsed = self._parse_limits(table, limits)
         self._installed(flow)
-        self._queue.set_limits(flow, [str(limit) for limit in parsed], flows.spec(table).limits)
+        self._queue.set_limits(flow, parsed, flows.spec(table).limits)
         return self.flow(flow)
 
     def reset_limit(self, flow: str) -> FlowReport:
@@ -185,12 +244,15 @@ class Operations:
         state: State | None = None,
         ids: Sequence[str] | None = None,
         progress: Progress | None = None,
+        cause: str | None = None,
+        until: datetime | None = None,
     ) -> Changed:
         """Queue dead or expired messages again, at the back of the line and with a new expiry.
 
         With `ids`, none is replayed unless each can be.
         """
-        if state and (ids or state not in REPLAYABLE):
+        state = _state_of(cause, state)
+        if (ids and (state or until)) or (state and state not in REPLAYABLE):
             raise Refusal(422, 'Give either the ids to replay, or the state "dead" or "expired".')
         counts, states = self._installed(flow).counts, (state,) if state else REPLAYABLE
         chosen = None if ids is None else list(dict.fromkeys(id.strip() for id in ids))
@@ -205,18 +267,56 @@ class Operations:
                     409, f"{id} is {found.state}. Only dead and expired messages can be replayed."
                 )
         total = sum(counts[each] for each in states) if chosen is None else len(chosen)
-        count = self._queue.replay(flow, states, chosen, _tally(progress, total))
+        advance = _tally(progress, total)
+        count = self._queue.replay(flow, states, chosen, advance, cause, _seconds(until))
         return Changed(flow=flow, count=count)
 
     def purge(
-        self, flow: str, state: State = "queued", progress: Progress | None = None
+        self,
+        flow: str,
+        state: State | None = None,
+        progress: Progress | None = None,
+        cause: str | None = None,
+        until: datetime | None = None,
     ) -> Changed:
         """Cancel all that waits, or all in another state, so that it is never sent."""
+        state = _state_of(cause, state) or "queued"
         if state not in (*WAITING, *REPLAYABLE):
             raise Refusal(422, "state: only waiting, dead and expired messages can be purged.")
+        if until and state in WAITING:
+            raise Refusal(422, 'until: is for the state "dead" or "expired".')
         states, counts = WAITING if state == "queued" else (state,), self._installed(flow).counts
-        total = sum(counts[each] for each in states)
-        return Changed(flow=flow, count=self._queue.purge(flow, states, _tally(progress, total)))
+        advance = _tally(progress, sum(counts[each] for each in states))
+        count = self._queue.purge(flow, states, advance, cause, _seconds(until))
+        return Changed(flow=flow, count=count)
+
+    def cancel(self, ids: Sequence[str], progress: Progress | None = None) -> Cancelled:
+        """Cancel these messages, of any flows. One that it is too late for stops no other."""
+        ids = list(dict.fromkeys(id.strip().lower() for id in ids))
+        advance, met = _tally(progress, len(ids)), dict[str, State]()
+        for flow, own in self._queue.flows_of(ids).items():
+            met |= self._queue.cancel(flow, own, advance)
+        rest = [id for id in ids if id not in met]
+        states = self._queue.states(rest)  # an earlier command may have seen to some
+        return Cancelled(
+            count=sum(state != "sending" for state in met.values()),
+            in_flight=sum(state == "sending" for state in (states | met).values()),
+            missed=[
+                Missed(id=id, state=states.get(id))
+                for id in rest
+                if states.get(id) not in ("sending", "cancelled")
+            ],
+        )
+
+    def cancel_key(
+        self, flow: str, key: str, until: datetime | None = None, progress: Progress | None = None
+    ) -> Cancelled:
+        """Cancel all of a key's messages that are scheduled, queued or being sent."""
+        self._has_a_queue(flow)
+        self._installed(flow)
+        advance = _tally(progress, self.key(flow, key).queued)
+        done = self._queue.cancel_key(flow, key, _seconds(until) or self._queue.now(), advance)
+        return Cancelled(in_flight=done.pop("sending", 0), count=done.total(), missed=[])
 
     def backup(self, path: str | Path, progress: Progress | None = None) -> BackupReport:
         """Copy the store to a new file, while relays go on running."""
@@ -236,15 +336,39 @@ class Operations:
 
     def _forecast(self, flow: str | None = None) -> Forecast:
         """How things stand now. Refuses a `flow` that neither the file nor the store knows."""
-        forecast = Forecast(self.config, self._queue, self._budgets)
+        forecast = Forecast(self.config, self._queue, self._budgets, quotes=not self._read_only)
         if flow is not None and flow not in forecast.flows:
             raise Refusal(404, _no_such_flow(flow, self._listed(forecast)))
         return forecast
 
     def _status(self, forecast: Forecast) -> StatusReport:
-        proxies, budgets = calls_reports(self.config, self._queue, self._budgets)
-        flows = [forecast.flow(name) for name in self._listed(forecast)]
-        return StatusReport(now=moment(forecast.now), flows=flows, proxies=proxies, budgets=budgets)
+        proxies, budgets = calls_reports(self.config, self._queue, self._budgets, forecast.now)
+        return StatusReport(
+            now=moment(forecast.now),
+            read_only=self._read_only,
+            flows=[forecast.flow(name) for name in self._listed(forecast)],
+            proxies=proxies,
+            budgets=budgets,
+        )
+
+    def _message(self, id: str, body: int) -> Message:
+        if message := self._queue.message(id.strip(), body):
+            return message
+        raise Refusal(
+            404, f'There is no message "{id}". A finished one is erased once "keep" has passed.'
+        )
+
+    def _parse_limits(self, table: Flow, texts: Sequence[str]) -> list[str]:
+        try:
+            parsed = dict.fromkeys(Limit.parse(one) for text in texts for one in split_limits(text))
+            for other in self.config.flows.values():
+                for limit in parsed if other.budget == table.budget else ():
+                    other.check_cost(limit)
+        except ValueError as error:
+            raise Refusal(422, str(error)) from None
+        if not parsed:
+            raise Refusal(422, 'Give at least one limit, such as "5/10s".')
+        return [*map(str, parsed)]
 
     def _listed(self, forecast: Forecast) -> list[str]:
         """The file's flows in its order, then those that have left it but not the store."""
@@ -274,6 +398,16 @@ class Operations:
         if flow not in self.config.flows:
             raise Refusal(409, f'The flow "{flow}" is not in {self.config.path.name}. Add it.')
         return self.config.flows[flow]
+
+
+def _state_of(cause: str | None, state: S | None) -> S | Literal["dead"] | None:
+    if cause is not None and state not in (None, "dead"):
+        raise Refusal(422, "cause: only dead messages have one.")
+    return state if cause is None else "dead"
+
+
+def _seconds(time: datetime | None) -> float | None:
+    return time.timestamp() if time else None
 
 
 def _no_such_flow(name: str, known: Sequence[str]) -> str:

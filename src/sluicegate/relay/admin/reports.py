@@ -15,6 +15,12 @@ Reason = Literal[
     "slow_down", "retry", "limit", "quota", "not_before", "batch", "turn",
 ]  # fmt: skip
 
+AlarmKind = Literal[
+    "store", "uninstalled", "no_relay", "destination", "template", "no_answer", "expiring", "dead",
+    "expired", "paused", "slow_down", "retry", "refused", "full", "callbacks",
+]  # fmt: skip
+Level = Literal["error", "warning"]
+
 _FAR_FUTURE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -75,13 +81,23 @@ def learned(key: str, status: Status | None) -> list[LearnedReport]:
     ]
 
 
+class Alarm(Report):
+    """Something that an operator should know of at once."""
+
+    kind: AlarmKind
+    level: Level = Field(description="It is an error if messages or calls are stuck or being lost.")
+    text: str = Field(description="In plain words. It may quote a key or a reply.")
+
+
 class KeyReport(Report):
     """The line of one key."""
 
     key: str
+    limits: list[str] = Field(description="The limits in force for this key.")
     queued: int
+    sending: int
     eta: datetime | None = Field(description="When the last of them is expected to leave.")
-    waiting: Waiting
+    waiting: Waiting | None = Field(description="Null when nothing is queued.")
 
 
 class RefusedReport(Report):
@@ -98,6 +114,7 @@ class FlowReport(Report):
 
     name: str
     state: Literal["running", "paused", "uninstalled"]
+    alarms: list[Alarm] = Field(description="What is wrong with it, errors first.")
     dispatched: bool = Field(description="Whether a live relay releases its messages.")
     budget: str
     limits: list[str] = Field(description="The limits in force for each key.")
@@ -113,8 +130,10 @@ class FlowReport(Report):
     )
     waiting: Waiting | None = Field(description="Null when nothing is queued.")
     held_keys: int = Field(description="How many keys are held, as their messages keep failing.")
+    active_keys: int = Field(description="How many keys have a message queued or sending.")
     keys: list[KeyReport] = Field(
-        description="The keys with the most queued, busiest first, and then some that are held."
+        description="The keys with the most queued, busiest first; then some that are held, "
+        "and the one that will take the longest."
     )
     learned: list[LearnedReport] = Field(
         description="For those of `keys` that have a learned rate or a quota. "
@@ -128,6 +147,17 @@ class FlowReport(Report):
     callbacks: int = Field(description="Outcomes that `on_delivered` or `on_dead` has yet to take.")
     callback_error: str | None = Field(description="Why the last of those was not taken.")
     refused: list[RefusedReport] = Field(description="By status, the latest first.")
+
+
+class LimitReport(Report):
+    """What a flow's limits are, and how the flows of its budget stand under them."""
+
+    limits: list[str] = Field(description="Those that were asked about, or else those in force.")
+    in_file: list[str] = Field(description="The flow file's `limit`.")
+    overall: list[str] = Field(description="These hold too, whatever is set by command.")
+    exempt: dict[str, list[str]] = Field(description="The keys that have limits of their own.")
+    proxies: list[str] = Field(description="The proxies that share the budget.")
+    flows: list[FlowReport] = Field(description="This flow, and then those that share its budget.")
 
 
 class RoomReport(Report):
@@ -144,6 +174,7 @@ class CallsReport(Report):
     """A proxy, or a budget that gives permits. The totals are of all relays, ever."""
 
     name: str
+    alarms: list[Alarm] = Field(description="What is wrong with it, errors first.")
     served: bool = Field(description="Whether a live relay serves it.")
     budget: str
     limits: list[str]
@@ -171,6 +202,7 @@ class StatusReport(Report):
     """Every flow, proxy and budget."""
 
     now: datetime
+    read_only: bool = Field(description="Whether this was asked for with the read token.")
     flows: list[FlowReport]
     proxies: list[CallsReport]
     budgets: list[CallsReport]
@@ -183,10 +215,14 @@ class ActivityReport(Report):
     step: int = Field(description="Seconds.")
     arrived: list[int]
     released: list[int] = Field(description="Attempts, since each one spends a permit.")
+    delivered: list[int] = Field(description="Attempts that ended well.")
+    failed: list[int] = Field(description="Attempts that were refused, or got no answer.")
+    refused: list[int] = Field(description="Requests that were not taken in.")
     limit: int | None = Field(
         description="The releases that the tightest limit allows in a step, a bucket's burst "
-        'aside. Null when every limit counts a measure, or is "auto".'
+        "aside. Null unless a limit counts requests, over a period no longer than a step."
     )
+    limit_text: str | None = Field(description="Which limit that is.")
     per_key: bool = Field(description="Whether each of the flow's keys has `limit` to itself.")
 
 
@@ -197,7 +233,7 @@ class AttemptReport(Report):
     seconds: float
     verdict: str = Field(description="delivered, slow_down, retry, hold or dead.")
     status: int | None = Field(description="The HTTP or SMTP status, if a reply came.")
-    reply: str = Field(description="The first 4 KiB of the reply, or else the error.")
+    reply: str = Field(description='The reply, or else the error. Past 4 KiB, it ends in "[cut]".')
 
 
 class MessageSummary(Report):
@@ -211,9 +247,14 @@ class MessageSummary(Report):
     expires_at: datetime
     finished_at: datetime | None
     bytes: int
+    content_type: str
+    binary: bool = Field(description="Whether the body is not text.")
+    preview: str | None = Field(description="The start of the body on one line, if it is text.")
+    match: str | None = Field(description="After a search, the text around what was found.")
     failures: int = Field(description="Failed attempts. A reply of 'slow down' is not one.")
     priority: int
     not_before: datetime | None = Field(description="While it is scheduled, when it is due.")
+    cancelling: bool = Field(description="Whether it was cancelled in flight, and has not ended.")
     reason: str | None = Field(description="Why it ended, unless it was delivered.")
     last_attempt: AttemptReport | None
 
@@ -223,6 +264,27 @@ class MessagePage(Report):
 
     messages: list[MessageSummary]
     next: str | None = Field(description="Pass this as `after` for the next page.")
+    searched: int | None = Field(
+        description="How many messages a search looked through. It stops after about a second, "
+        "so its page may be short, or empty, and yet have a `next`."
+    )
+
+
+class GroupReport(Report):
+    """Dead or expired messages that can be replayed or purged together."""
+
+    state: State
+    cause: str | None = Field(description="The `reason` that they share. Null for all in `state`.")
+    count: int
+    last_at: datetime = Field(description="Pass this as `until`, to change no more than these.")
+    last_id: str
+    last_attempt: AttemptReport | None = Field(description="Of that last message.")
+
+
+class GroupList(Report):
+    """All the dead, then those of each of the 20 commonest causes, then all the expired."""
+
+    groups: list[GroupReport]
 
 
 class MessageReport(MessageSummary):
@@ -230,10 +292,11 @@ class MessageReport(MessageSummary):
 
     eta: datetime | None = Field(description="When it is expected to leave, if that can be told.")
     waiting: Waiting | None = Field(description="Null unless it is queued or scheduled.")
-    content_type: str
     split_index: int | None
     split_size: int | None
-    body: str | None = Field(description="The first 64 KiB, read as UTF-8.")
+    body: str | None = Field(
+        description="The first 64 KiB, in the charset that it declares. Null if it is binary."
+    )
     truncated: bool = Field(description="Whether the body is longer than that.")
     attempts: list[AttemptReport] = Field(description="The last 20, oldest first.")
 
@@ -243,6 +306,19 @@ class Changed(Report):
 
     flow: str
     count: int
+
+
+class Missed(Report):
+    id: str
+    state: State | None = Field(description="Null if there is no such message.")
+
+
+class Cancelled(Report):
+    """What a cancel did."""
+
+    count: int = Field(description="The messages that are now cancelled.")
+    in_flight: int = Field(description="Those being sent. They may arrive, but get no other try.")
+    missed: list[Missed] = Field(description="Those that it was too late for, or are not stored.")
 
 
 class BackupReport(Report):

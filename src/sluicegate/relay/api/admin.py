@@ -20,9 +20,10 @@ from ...clock import Clock
 from ...errors import StoreUnavailable
 from ..admin.operations import Operations
 from ..config import Config
+from ..config.secrets import reveal
 from ..refusal import Refusal
-from .admin_routes import ROUTES, Route
-from .auth import check_bearer
+from .admin_routes import DOWNLOAD, ROUTES, Route
+from .auth import check_operator
 from .bodies import Body, Buffers
 from .problems import problem
 
@@ -70,9 +71,10 @@ class Admin:
         self._clock = clock
         self._operations: Operations | None = None
         self._opening = threading.Lock()
-        # Apart, so that a backup or a long replay never stands in the way of a pause.
+        # Apart, so that a backup, a long replay or a search never stands in the way of a pause.
         self._quick = ThreadPoolExecutor(2, "sluicegate-admin")
         self._slow = ThreadPoolExecutor(2, "sluicegate-admin-slow")
+        self._scans = ThreadPoolExecutor(2, "sluicegate-admin-scans")
 
     def mount(self, app: web.Application) -> None:
         for route in ROUTES:
@@ -84,8 +86,8 @@ class Admin:
 
     async def close(self) -> None:
         def finish() -> None:
-            self._quick.shutdown(cancel_futures=True)
-            self._slow.shutdown(cancel_futures=True)
+            for threads in (self._quick, self._slow, self._scans):
+                threads.shutdown(cancel_futures=True)
             if self._operations:
                 self._operations.close()
 
@@ -105,10 +107,12 @@ class Admin:
         return handle
 
     async def _answer(self, route: Route, request: web.Request) -> web.Response:
-        check_bearer(request.headers, self._token(), "the admin token")
+        read_token = reveal(self._config().read_token)
+        reader = check_operator(request.headers, self._token(), read_token, route.figures)
         arguments = await _arguments(route, request) | dict(request.match_info)
+        threads = self._slow if route.slow else self._scans if route.scans else self._quick
         answer = await asyncio.get_running_loop().run_in_executor(
-            self._slow if route.slow else self._quick, partial(self._run, route, arguments)
+            threads, partial(self._run, route, arguments, reader)
         )
         if route.method != "GET" or route.slow:
             fields = {"command": route.operation.__name__, **request.match_info}
@@ -116,13 +120,15 @@ class Admin:
         if route.method != "GET" and self._changed:
             await self._changed()
         media_type = route.answer if isinstance(route.answer, str) else "application/json"
-        return web.Response(body=answer, headers={"Content-Type": media_type})
+        saved = {"Content-Disposition": "attachment"} if media_type == DOWNLOAD else {}
+        return web.Response(body=answer, headers={"Content-Type": media_type, **saved})
 
-    def _run(self, route: Route, arguments: dict[str, Any]) -> object:
+    def _run(self, route: Route, arguments: dict[str, Any], reader: bool) -> object:
         with self._opening:
             self._operations = self._operations or Operations(self._config(), self._clock)
             self._operations.config = self._config()
-        answer = route.operation(self._operations, **arguments)
+        operations = self._operations.for_a_reader() if reader else self._operations
+        answer = route.operation(operations, **arguments)
         return answer.model_dump_json().encode() if isinstance(answer, BaseModel) else answer
 
 

@@ -20,12 +20,19 @@ class NoToken(Refusal):
     """Some senders give a password only once they have been asked for one."""
 
 
-def check_bearer(headers: Mapping[str, str], right: str, which: str) -> None:
+def check_operator(headers: Mapping[str, str], admin: str, read: str | None, figures: bool) -> bool:
+    """Returns whether the token is the read token, which opens only `figures`."""
     scheme, _, token = headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
+        which = "the admin token or the read token" if figures and read else "the admin token"
         raise Refusal(401, f"This needs {which}. Send it as Authorization: Bearer TOKEN.")
-    if not same(token.strip(), right):
+    if same(token.strip(), admin):
+        return False
+    if not (read and same(token.strip(), read)):
         raise Refusal(401, "The bearer token is wrong.")
+    if not figures:
+        raise Refusal(403, "The read token opens only figures. This needs the admin token.")
+    return True
 
 
 def precheck(

@@ -42,6 +42,10 @@ def faults_across(config: Config) -> Iterator[str]:
             )
         if (token := reveal(table.token)) and token == reveal(config.admin_token):
             yield f"{where}.token: is also admin_token, which opens everything. Give it its own."
+        if token and token == reveal(config.read_token):
+            yield f"{where}.token: is also read_token, whose holder may only look. Give it its own."
+    if (token := reveal(config.read_token)) and token == reveal(config.admin_token):
+        yield "read_token: is also admin_token, which opens everything. Give it its own."
 
 
 def _steps_that_fail(flow: Flow) -> Iterator[str]:

@@ -225,6 +225,7 @@ class Config(Table):
     tls: Tls | None = None
     admin_listen: Listen | None = None
     admin_token: Bearer | None = None
+    read_token: Bearer | None = None
     log_format: Annotated[Literal["text", "json"], Lower] = "text"
     shutdown_timeout: Duration = written("30s")
     keep: Duration = written("7d")

@@ -14,6 +14,7 @@ from pydantic import SecretStr
 
 MAX_REPLY = 4096
 HIDDEN = "[secret]"
+CUT = " [cut]"
 
 
 class Scrubber:
@@ -37,6 +38,12 @@ class Scrubber:
         forms = self._lasting.union(*map(_forms, self._tokens))
         self._secrets = sorted(forms, key=len, reverse=True)
         self._longest = max(map(len, forms), default=0)
+
+    def excerpt(self, reply: str) -> str:
+        """Its start, which says so if that is not all."""
+        if len(reply[: MAX_REPLY + 1].encode(errors="replace")) <= MAX_REPLY:
+            return self(reply)
+        return self(reply, MAX_REPLY - len(CUT)) + CUT
 
     def __call__(self, text: str, most: int = MAX_REPLY) -> str:
         # A secret that straddles the cut is found whole, and nothing past the cut is kept.

@@ -67,12 +67,16 @@ def codec_for(charset: str) -> str:
     raise Refusal(415, f"The encoding {charset[:40]!r} is not known. Use UTF-8.")
 
 
+def marked_codec(body: bytes) -> str | None:
+    """The codec that its byte order mark names."""
+    if body.startswith(_ANY_MARK):
+        return next(name for mark, name in _MARKS if body.startswith(mark))
+    return None
+
+
 def decode(body: bytes, charset: str | None) -> str:
     """A byte order mark outranks `charset`, as in RFC 7303."""
-    if body.startswith(_ANY_MARK):
-        codec = next(name for mark, name in _MARKS if body.startswith(mark))
-    else:
-        codec = codec_for(charset or "utf-8")
+    codec = marked_codec(body) or codec_for(charset or "utf-8")
     # Decoded with the rest, the mark would make every character take two bytes.
     skipped = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
     try:

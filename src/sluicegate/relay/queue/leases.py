@@ -20,7 +20,7 @@ from .records.codec import SECOND, decode_notes, encode, encode_notes
 from .records.flows import FlowRow, Flows, find_flows
 from .records.messages import MessageRow, find_messages
 from .records.session import Session
-from .records.unit_of_work import UnitOfWork
+from .records.unit_of_work import PURGED, UnitOfWork
 from .values import Conflict, FlowSpec
 
 LEASE = 6 * SECOND
@@ -206,5 +206,8 @@ def hand_to(work: UnitOfWork, flow: FlowRow, holder: str | None, claims: OpenCla
         flow.read_lines(work.db, (message.key for message in lost))
         for message in lost:
             notes = decode_notes(message.notes)._replace(unsure_at=work.now / SECOND)
-            work.move(flow, message, "queued", notes=encode_notes(notes))
+            if message.place < flow.tally.purged:
+                work.move(flow, message, "cancelled", PURGED)
+            else:
+                work.move(flow, message, "queued", notes=encode_notes(notes))
         flow.revision += 1

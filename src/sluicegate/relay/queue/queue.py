@@ -1,8 +1,9 @@
 """The queue, the same on every engine.
 
 Every call blocks, is safe from any thread, and may raise StoreUnavailable. A write that raises it
-has happened wholly or not at all. Reads never wait for a write, and take a time that does not grow
-with what is stored. Naming a flow that the store has not met raises UnknownFlow.
+has happened wholly or not at all. Reads never wait for a write, and but for `groups` take a time
+that does not grow with what is stored. Naming a flow that the store has not met raises
+UnknownFlow.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import os
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,17 +20,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...clock import Clock
-from . import leases, life_cycle, rejoin, retention, views
+from . import leases, life_cycle, rejoin, retention
 from .engines.base import Db, Engine, migrate
 from .engines.rehearsal import NeedsTheLock, Rehearsal
 from .engines.watcher import watch
 from .load import Load
+from .reads import listing, views
 from .records import callbacks
-from .records.codec import SECOND, digest, split_ids
+from .records.codec import NEVER, SECOND, digest, make_id, micros, split_ids, storable
 from .records.flows import FlowRow, find_flows
 from .records.messages import CHUNK, MessageRow, find_messages, oldest
 from .records.session import Session
-from .records.unit_of_work import PURGED, UnitOfWork
+from .records.unit_of_work import UnitOfWork
 from .values import (
     REPLAYABLE,
     WAITING,
@@ -38,16 +41,19 @@ from .values import (
     Claim,
     FlowSpec,
     FlowState,
+    Group,
     Line,
     Message,
     Page,
     Progress,
     Receipt,
     Refused,
+    Selection,
     State,
     Traffic,
 )
 from .vault import Vault
+from .writes import cancel
 from .writes.enqueue import find_receipts
 from .writes.transaction import Transaction
 
@@ -300,28 +306,30 @@ class Queue:
         states: Collection[State] = REPLAYABLE,
         ids: Sequence[str] | None = None,
         progress: Progress | None = None,
+        cause: str | None = None,
+        until: float | None = None,
     ) -> int:
-        """Queue dead or expired messages again, all or only `ids`, and return how many.
+        """Queue dead or expired messages again, and return how many.
 
-        It works in chunks, and calls `progress` with the size of each.
+        That is all of them, or `ids`, or those with a `cause` that had ended by `until`. It works
+        in chunks, and calls `progress` with the size of each.
         """
         _only(states, REPLAYABLE, "replayed")
         with self._session.looking_at(flow) as (_, row):
             end = row.tally.tail
-        if ids is None:
-            chunks = [partial(oldest, state=state, before=end) for state in states]
-            return self._in_chunks(flow, chunks, rejoin.replay, progress)
-        wanted, size = sorted(split_ids(ids)), CHUNK
-        named = [
-            partial(retention.named, ids=set(wanted[at : at + size]), states=states, before=end)
-            for at in range(0, len(wanted), size)
-        ]
-        return self._in_chunks(flow, named, rejoin.replay, progress)
+        chunks = _all(states, end, cause, until) if ids is None else _named(ids, states, end)
+        changed = self._in_chunks(flow, chunks, rejoin.replay, progress, () if ids else states)
+        return sum(not message.outdated for message in changed)
 
     def purge(
-        self, flow: str, states: Collection[State] = WAITING, progress: Progress | None = None
+        self,
+        flow: str,
+        states: Collection[State] = WAITING,
+        progress: Progress | None = None,
+        cause: str | None = None,
+        until: float | None = None,
     ) -> int:
-        """Cancel what waits now (or dead, or expired), and return how many.
+        """Cancel what waits now (or dead, or expired, as in `replay`), and return how many.
 
         A message in `sending` is cancelled if it comes back.
         """
@@ -330,8 +338,31 @@ class Queue:
             tally = work.flows[flow].tally
             if "queued" in states:
                 tally.purged = tally.tail
-        chunks = [partial(oldest, state=state, before=tally.tail) for state in states]
-        return self._in_chunks(flow, chunks, _cancel, progress)
+        chunks = _all(states, tally.tail, cause, until)
+        return sum(1 for _ in self._in_chunks(flow, chunks, cancel.cancel, progress, states))
+
+    def cancel(
+        self, flow: str, ids: Sequence[str], progress: Progress | None = None
+    ) -> dict[str, State]:
+        """Returns the state that each was in. One in `sending` is cancelled if it comes back."""
+        chunks = _named(ids, (*WAITING, "sending", *REPLAYABLE), NEVER)
+        changed = self._in_chunks(flow, chunks, cancel.cancel, progress)
+        return {make_id(message.seq, message.token): message.state for message in changed}
+
+    def cancel_key(
+        self, flow: str, key: str, until: float, progress: Progress | None = None
+    ) -> Counter[State]:
+        """The same for all of a key's that had arrived by `until` and have not ended, counted."""
+        done, after = Counter[State](), None
+        while True:  # those that are scheduled have no index by key, and join the line meanwhile
+            page = self.messages(flow, "scheduled", CHUNK, after, key)
+            ids = [message.id for message in page.messages if message.arrived_at <= until]
+            done.update(self.cancel(flow, ids, progress).values())
+            if not (after := page.next):
+                break
+        line = partial(cancel.of_key, key=storable(key), until=micros(until))
+        done.update(each.state for each in self._in_chunks(flow, [line], cancel.cancel, progress))
+        return done
 
     def backup(self, path: Path, progress: Progress | None = None) -> None:
         """Copy the live store to a new owner-only file. ValueError says why it cannot.
@@ -365,6 +396,11 @@ class Queue:
         with self._engine.read() as db:
             return views.states(db, ids)
 
+    def flows_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
+        """These ids by their flows, whether or not they are stored."""
+        with self._engine.read() as db:
+            return views.flows_of(db, ids)
+
     def messages(
         self,
         flow: str,
@@ -372,14 +408,25 @@ class Queue:
         limit: int = 50,
         after: str | None = None,
         key: str | None = None,
+        *,
+        cause: str | None = None,
+        text: str = "",
+        body: int = 0,
+        seconds: float = 1.0,
+        progress: Progress | None = None,
     ) -> Page:
-        """Newest first; but `queued` and `sending` soonest to expire, so oldest, first.
+        """Newest first; but those that have not ended oldest first, and a key's line in order.
 
-        With `key`, that key's line in order, retries last. ValueError if `after` is not from such
-        a page, or `key` comes with any state but `queued`.
+        No index finds a `text`, or a key outside its line. That search stops after about `seconds`,
+        so its page may be short and yet have a `next`. ValueError if `after` is not such a `next`.
         """
+        selection = Selection(state, key, cause, text)
+        return listing.page(self._session, flow, selection, limit, after, body, seconds, progress)
+
+    def groups(self, flow: str, cause: str | None = None) -> list[Group]:
+        """All the dead, those of each common cause, and all the expired; or those of `cause`."""
         with self._session.looking_at(flow) as (db, row):
-            return views.page(db, row, state, limit, after, key)
+            return listing.groups(db, row, cause)
 
     def ahead(self, id: str) -> Load:
         """What is before a queued message in its line: counted up to 1,000, then estimated."""
@@ -388,8 +435,27 @@ class Queue:
 
     def line(self, flow: str, key: str) -> Line | None:
         """None if the key has nothing queued or sending."""
+        return next(iter(self.lines(flow, [key])), None)
+
+    def lines(self, flow: str, keys: Iterable[str]) -> list[Line]:
+        """Of those keys that have something queued or sending."""
         with self._session.looking_at(flow) as (db, row):
-            return views.line(db, row, key)
+            return views.lines(db, row, keys)
+
+    def first_and_last_due(self, flow: str) -> list[Line]:
+        """The line that has been due the longest, and the one that is put off the furthest."""
+        with self._session.looking_at(flow) as (db, row):
+            return views.first_and_last_due(db, row)
+
+    def last_expiry(self, flow: str) -> float:
+        """When the last of the queued messages expires."""
+        with self._session.looking_at(flow) as (db, row):
+            return views.last_expiry(db, row)
+
+    def expiries(self, flow: str, key: str) -> list[tuple[int, float]]:
+        """For a few messages along a line: about which in it each is, and when it expires."""
+        with self._session.looking_at(flow) as (db, row):
+            return views.expiries(db, row, key)
 
     def busiest(self, flow: str, limit: int = 10) -> list[Line]:
         """The longest lines."""
@@ -410,29 +476,44 @@ class Queue:
         self,
         flow: str,
         chunks: Iterable[Chunk],
-        change: Callable[[UnitOfWork, FlowRow, list[MessageRow]], int],
+        change: Callable[[UnitOfWork, FlowRow, list[MessageRow]], None],
         progress: Progress | None,
-    ) -> int:
-        """Change what each finder finds, until it finds no more."""
-        done = 0
+        settles: Collection[State] = (),
+    ) -> Iterator[MessageRow]:
+        """Change what each finder finds, until it finds no more, and yield it as it was.
+
+        The latest loss in each state that this `settles` is forgotten, if none is left in it.
+        """
         for find in chunks:
             while True:
                 with self._session.command(flow) as work:
                     began, row = time.monotonic(), work.flows[flow]
                     messages = find(work.db, row)
-                    changed = change(work, row, messages)
+                    change(work, row, messages)
+                    for state in {*settles, *(message.state for message in messages)}:
+                        if not row.tally.counts[state]:
+                            row.tally.losses.pop(state, None)
                 if not messages:
                     break
-                done += changed
+                yield from messages
                 if progress:
                     progress(len(messages))
                 time.sleep(time.monotonic() - began)  # a relay's writer gets half of the time
-        return done
 
 
-def _cancel(work: UnitOfWork, flow: FlowRow, messages: list[MessageRow]) -> int:
-    work.move_all(flow, messages, "cancelled", PURGED)
-    return len(messages)
+def _all(
+    states: Collection[State], before: int, cause: str | None, until: float | None
+) -> list[Chunk]:
+    by = NEVER if until is None else micros(until)
+    return [partial(oldest, state=state, before=before, cause=cause, until=by) for state in states]
+
+
+def _named(ids: Sequence[str], states: Collection[State], before: int) -> list[Chunk]:
+    wanted = sorted(split_ids(ids))
+    return [
+        partial(retention.named, ids=set(wanted[at : at + CHUNK]), states=states, before=before)
+        for at in range(0, len(wanted), CHUNK)
+    ]
 
 
 def _only(states: Collection[State], allowed: Sequence[State], verb: str) -> None:

@@ -24,14 +24,13 @@ def release_scheduled(work: UnitOfWork, flow: FlowRow) -> None:
     flow.tally.next_join = following[0].until if following else NEVER
 
 
-def replay(work: UnitOfWork, flow: FlowRow, messages: Sequence[MessageRow]) -> int:
-    """Returns how many were queued. One that a newer message has outdated ends as superseded."""
+def replay(work: UnitOfWork, flow: FlowRow, messages: Sequence[MessageRow]) -> None:
+    """One that a newer message has outdated ends as superseded."""
     expires = work.now + micros(flow.settings.expire_after)
     afresh = {"until": expires, "expires": expires, "joined": work.now, "eta": None, "batch": None}
     _join(
         work, flow, [(m, afresh | {"failures": -m.failures, "notes": _kept(m)}) for m in messages]
     )
-    return sum(not message.outdated for message in messages)
 
 
 def _kept(message: MessageRow) -> str | None:

@@ -26,7 +26,11 @@ def named(
     """Those of these messages that are the flow's, in one of the states and before a place."""
     seqs = [seq for seq, _ in ids if seq >> PLACE_BITS == flow.id]
     found = find_messages(db, "seq = ANY(?) ORDER BY seq", seqs)
-    return [m for m in found if (m.seq, m.token) in ids and m.state in states and m.place < before]
+    return [
+        m
+        for m in found
+        if (m.seq, m.token) in ids and m.state in states and m.place < before and not m.cancelling
+    ]
 
 
 def receipt_lifetime(flow: FlowRow) -> int:

@@ -133,6 +133,13 @@ class Refused(NamedTuple):
     detail: str  # of the last
 
 
+class Loss(NamedTuple):
+    """The latest death or expiry in a flow, which is known even once its message is erased."""
+
+    at: float
+    reason: str | None
+
+
 @dataclass(frozen=True)
 class FlowState:
     spec: FlowSpec
@@ -150,6 +157,7 @@ class FlowState:
     callbacks: int = 0  # that another flow has yet to take
     callback_error: str | None = None
     refused: Sequence[Refused] = ()  # the latest first
+    losses: Mapping[State, Loss] = field(default_factory=dict)  # until replayed or purged
     dispatched: bool = False  # a live relay holds its lease
     counts: Mapping[State, int] = field(default_factory=lambda: dict.fromkeys(STATES, 0))
     # These never fall: "arrived", "released", "duplicate", final states, "attempt:VERDICT".
@@ -329,13 +337,35 @@ class Message:
     not_before: float | None  # while it is scheduled
     behind: bool  # it waits for the message that it superseded to end
     outdated: bool  # a newer one has come, so it is never sent again
+    cancelling: bool  # it was cancelled in flight
     attempts: Sequence[AttemptRecord] = ()  # the last 20, oldest first; in a Page, only the last
     body: bytes | None = None  # only as much as was asked for
+
+
+class Selection(NamedTuple):
+    """Which messages to list. A `cause` is the reason of dead ones."""
+
+    state: State | None = None
+    key: str | None = None
+    cause: str | None = None
+    text: str = ""
 
 
 class Page(NamedTuple):
     messages: list[Message]
     next: str | None  # pass as `after` to read on
+    searched: int | None = None  # how many were looked through, unless an index had just these
+    excerpts: Mapping[str, str] = {}  # by id, the text around a match in the body
+
+
+class Group(NamedTuple):
+    """The dead or the expired messages: all of them, or those with one `cause`."""
+
+    state: State
+    cause: str | None
+    messages: int
+    last_at: float
+    last: Message
 
 
 class Line(NamedTuple):

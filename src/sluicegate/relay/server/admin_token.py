@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..config import Config, ConfigError
+from ..config.secrets import reveal
 
 
 def token_path(config: Config) -> Path:
@@ -31,6 +32,8 @@ def admin_token(config: Config) -> str:
         ) from None
     if not (token and token.isascii() and token.isprintable()):
         raise ConfigError(f"admin_token: {path} holds no token. Delete it to have a new one made.")
+    if token == reveal(config.read_token):
+        raise ConfigError(f"read_token: is also the admin token in {path}. Give it its own.")
     return token
 
 

@@ -14,7 +14,19 @@ from sluicegate.errors import StoreUnavailable
 from sluicegate.relay.queue import Submission, open_queue
 from sluicegate.relay.queue.engines.postgres import PostgresDb
 from tests.support.postgres import shared_postgres
-from tests.support.queue import add, claim_due, counts, drain, heads, part, put, spec, start, take
+from tests.support.queue import (
+    add,
+    claim_due,
+    counts,
+    drain,
+    end,
+    heads,
+    part,
+    put,
+    spec,
+    start,
+    take,
+)
 
 
 @pytest.fixture
@@ -102,6 +114,9 @@ def test_every_query_uses_an_index_even_when_the_statistics_say_empty(url, queue
         connection.execute("ANALYZE")
     monkeypatch.setattr(PostgresDb, "run", explained)
     put(queue, *["a", "b"] * 500, idempotency_key="k")
+    queue.first_and_last_due("f"), queue.expiries("f", "a"), queue.last_expiry("f")
+    end(queue, take(queue, 9), "dead", reason="why")
+    queue.groups("f"), queue.replay("f", ["dead"], cause="why")
     drain(queue, 300), queue.sweep(), queue.busiest("f"), queue.messages("f", "delivered")
     assert any("queue_lines_by_due" in line for line in plans)
     assert [line for line in plans if re.search(r"Seq Scan|Sort|Filter:.*key", line)] == []

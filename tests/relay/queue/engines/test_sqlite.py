@@ -103,6 +103,8 @@ def test_a_backup_says_why_it_cannot_be_written(queue, tmp_path, name, cause):
 
 
 def test_no_call_does_more_work_when_more_is_stored(queue):
+    narrower = [{"state": "queued", "key": "a"}, {"state": "dead", "cause": "rare"}, {"text": "z"}]
+
     def steps(size):
         put(queue, *["a"] * size)
         end(queue, take(queue, size // 4), "retry", delay=99)
@@ -119,9 +121,11 @@ def test_no_call_does_more_work_when_more_is_stored(queue):
         queue.sweep(), queue.flows(), queue.busiest("f"), queue.busiest("g"), queue.traffic("f")
         end(queue, claims, verdict="delivered")
         queue.message(id), queue.states([id]), queue.ahead(id)
-        for filters in ({}, {"state": "dead"}, {"state": "queued"}, {"key": "a"}):
-            after = queue.messages("f", limit=5, **filters).next
-            queue.messages("f", limit=5, after=after, **filters)
+        for filters in ({}, {"state": "dead"}, {"state": "queued"}, *narrower):
+            after = queue.messages("f", limit=5, seconds=0, **filters).next
+            queue.messages("f", limit=5, seconds=0, after=after, **filters)
+        queue.first_and_last_due("f"), queue.expiries("f", "a"), queue.last_expiry("f")
+        queue.cancel("f", [id]), queue.cancel_key("f", "b", 0), queue.replay("f", cause="rare")
         return len(taken)
 
     small = steps(2000)

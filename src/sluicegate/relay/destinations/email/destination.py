@@ -34,7 +34,7 @@ class EmailDestination:
 
     async def deliver(self, parcel: Parcel, confirm: Confirm) -> Result:
         result = await self._attempt(parcel, confirm)
-        result = result._replace(reply=self._scrub(result.reply))
+        result = result._replace(reply=self._scrub.excerpt(result.reply))
         if self._calls_back and result.status:
             return result._replace(whole=({}, result.reply.encode()))
         return result

@@ -14,6 +14,7 @@ from ....clock import Clock
 from ....replies import Advice, read_reply
 from ...config import Flow, Http
 from ...documents import media
+from ...documents.display import text_of
 from ...insulation.turns import Turns
 from ...part import Part
 from ...refusal import Refusal
@@ -139,8 +140,14 @@ class HttpDestination:
             part = parcel.part if self._rules.read_part else Part(None, "")
             with suppress(Refusal):  # a rule that takes too long does not apply
                 advice = await insulated(self._turns, apply, part)
-        text = media.readable(body, headers.get("Content-Type", "")) if body else ""
+        text = _shown(body, headers.get("Content-Type", "")) if body else ""
         if 300 <= status < 400 and advice.verdict == "dead":
             target = headers.get("Location", "").partition("?")[0]
             text = f"A redirect is not followed. Set url to where it leads: {target}"
-        return Result(advice, status, text and self._scrub(text))
+        return Result(advice, status, text and self._scrub.excerpt(text))
+
+
+def _shown(body: bytes, content_type: str) -> str:
+    text = text_of(body, content_type, whole=len(body) < MAX_READ)
+    kind = media.media_type(content_type) or "of no stated type"
+    return f"[binary, {kind}]" if text is None else text

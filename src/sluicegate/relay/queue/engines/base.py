@@ -22,6 +22,8 @@ class Db(Protocol):
     """An open transaction. Its SQL has `?` for a value, and `= ANY(?)` for a list of them."""
 
     for_update: str
+    as_text: str  # bytes, as a text in which their ASCII letters and digits stand unchanged
+    like: str  # LIKE, in which the case of ASCII letters does not count
 
     def now(self) -> int: ...
 
@@ -31,6 +33,9 @@ class Db(Protocol):
         """Run one statement for every row of values, in one round trip."""
 
     def insert(self, table: str, columns: str, rows: Sequence[Row]) -> None: ...
+
+    def starts_of_bodies(self, seqs: Sequence[int], most: int) -> list[bytes]:
+        """Read without the rest of them. Each of these messages must have a body."""
 
     def has_table(self, name: str) -> bool: ...
 

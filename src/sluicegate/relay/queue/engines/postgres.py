@@ -33,6 +33,8 @@ SETTINGS = {
 
 class PostgresDb:
     for_update = " FOR UPDATE"
+    as_text = "encode({}, 'escape')"
+    like = 'lower(({}) COLLATE "C") LIKE ?'
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -63,6 +65,10 @@ class PostgresDb:
             with self._connection.cursor().copy(f"COPY {table} ({columns}) FROM STDIN") as copy:
                 for row in rows:
                     copy.write_row(row)
+
+    def starts_of_bodies(self, seqs: Sequence[int], most: int) -> list[bytes]:
+        sql = "SELECT substr(body, 1, ?) FROM queue_parts WHERE seq = ?"
+        return [rows[0][0] for rows in self.each(sql, [(most, seq) for seq in seqs])]
 
     def has_table(self, name: str) -> bool:
         return bool(self.run("SELECT to_regclass(?) IS NOT NULL", name)[0][0])

@@ -15,7 +15,7 @@ class NeedsTheLock(Exception):
 class Rehearsal:
     """A Db that reads the snapshot, and keeps each write for `perform`."""
 
-    for_update = ""
+    for_update = as_text = like = ""
 
     def __init__(self, snapshot: Db) -> None:
         self._snapshot = snapshot
@@ -45,6 +45,9 @@ class Rehearsal:
 
     def now(self) -> int:
         return self._snapshot.now()
+
+    def starts_of_bodies(self, seqs: Sequence[int], most: int) -> list[bytes]:
+        raise NeedsTheLock
 
     def has_table(self, name: str) -> bool:
         raise NeedsTheLock

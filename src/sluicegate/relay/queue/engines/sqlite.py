@@ -31,8 +31,11 @@ WORDS = {"BIGINT": "INTEGER", "BYTEA": "BLOB", "/* WITHOUT ROWID */": "WITHOUT R
 
 class SqliteDb:
     for_update = ""
+    as_text = "CAST({} AS TEXT)"
+    like = "{} LIKE ?"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
         self._execute = connection.execute
 
     def now(self) -> int:
@@ -65,6 +68,13 @@ class SqliteDb:
                 list(chain.from_iterable(rows[done : done + count])),
             )
             done += count
+
+    def starts_of_bodies(self, seqs: Sequence[int], most: int) -> list[bytes]:
+        def start(seq: int) -> bytes:  # substr() would read all of it first
+            with self._connection.blobopen("queue_parts", "body", seq, readonly=True) as blob:
+                return blob.read(most)
+
+        return [*map(start, seqs)]
 
     def has_table(self, name: str) -> bool:
         return bool(self.run("SELECT 1 FROM sqlite_master WHERE name = ?", name))

@@ -71,6 +71,7 @@ class Tally:
     callback_tail: int = 0
     callback_error: str | None = None
     refused: Sequence[Sequence[Any]] = ()
+    losses: dict[State, Sequence[Any]] = field(default_factory=dict)
 
 
 class FlowRow:

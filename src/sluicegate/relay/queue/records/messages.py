@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..engines.base import Db
 from ..values import State
-from .codec import NEVER
+from .codec import NEVER, storable
 from .flows import FlowRow
 
 CHUNK = 1000
@@ -37,6 +37,11 @@ class MessageRow(NamedTuple):
     failures: int = 0
     notes: str | None = None
 
+    @property
+    def cancelling(self) -> bool:
+        """Whether it was cancelled in flight, and has yet to come back."""
+        return self.state == "sending" and self.place < 0
+
 
 _FIND = f"SELECT {', '.join(MessageRow._fields)} FROM queue_messages WHERE "
 
@@ -53,13 +58,24 @@ def oldest(
     until: int = NEVER,
     before: int = NEVER,
     limit: int = CHUNK,
+    cause: str | None = None,
 ) -> list[MessageRow]:
     """One chunk of the messages in a state, up to a time and before a place."""
     if not flow.tally.counts[state]:
         return []
-    where = "flow = ? AND state = ? AND until <= ? AND place < ? ORDER BY until, place LIMIT ?"
-    found = find_messages(db, where, flow.id, state, until, before, limit)
+    which, values = with_cause(state, cause)
+    where = f"flow = ? AND {which} AND until <= ? AND place < ? ORDER BY until, place LIMIT ?"
+    found = find_messages(db, where, flow.id, *values, until, before, limit)
     return found[: enough([message.bytes for message in found], CHUNK_BYTES)]
+
+
+def with_cause(state: State, cause: str | None) -> tuple[str, list[object]]:
+    """SQL for the messages in a state, or for the dead ones with a cause."""
+    if cause is None:
+        return "state = ?", [state]
+    if not cause:
+        return "state = 'dead' AND reason IS NULL", []
+    return "state = 'dead' AND reason = ?", [storable(cause)]
 
 
 def enough(sizes: Sequence[int], total: int) -> int:

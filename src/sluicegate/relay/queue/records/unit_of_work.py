@@ -14,7 +14,7 @@ from .flows import FlowRow, Flows
 from .messages import BEHIND, MessageRow, find_messages
 
 GIVE_WAY: tuple[State, ...] = ("delivered", "halted", "cancelled", "superseded")
-PURGED = "It was purged."
+PURGED = "It was cancelled by command."
 EXPIRED = "It expired before it could be delivered."
 OUTDATED = "A newer message came while this one was being sent, or after it had ended."
 
@@ -65,7 +65,9 @@ class UnitOfWork:
         if state in FINAL:
             said = flow.settings
             flow.count(state)
-            target = said.on_dead if state in REPLAYABLE else None
+            target = None
+            if state in REPLAYABLE:
+                target, flow.tally.losses[state] = said.on_dead, (self.now / SECOND, reason)
             if target := said.on_delivered if state == "delivered" else target:
                 self._outcomes.append(callbacks.Outcome(flow, target, message, state, reason, end))
             flow.sweep_by(self.now + micros(said.keep))

@@ -19,7 +19,8 @@ CREATE INDEX queue_messages_in_line ON queue_messages (flow, key, due, rank, pla
 CREATE INDEX queue_messages_by_batch ON queue_messages (batch)
     WHERE batch IS NOT NULL AND state = 'queued';
 CREATE INDEX queue_messages_by_subject ON queue_messages (subject) WHERE subject IS NOT NULL;
-CREATE INDEX queue_messages_by_cause ON queue_messages (flow, reason) WHERE state = 'dead';
+CREATE INDEX queue_messages_by_cause ON queue_messages (flow, reason, until, place)
+    WHERE state = 'dead';
 
 UPDATE queue_attempts SET verdict = 'hold' WHERE verdict = 'credential';
 

@@ -1,16 +1,16 @@
-"""What an operator can see. Every query is a seek in an index and a bounded read."""
+"""How flows, lines and messages stand. Every query is a seek in an index and a bounded read."""
 
 from __future__ import annotations
 
 import json
-import re
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from .engines.base import Db, Row
-from .leases import About, abouts
-from .load import Load
-from .records.codec import (
+from ..engines.base import Db, Row
+from ..leases import About, abouts
+from ..load import Load
+from ..records.codec import (
     PLACE_BITS,
     SECOND,
     TRAFFIC_SECONDS,
@@ -22,18 +22,19 @@ from .records.codec import (
     split_ids,
     storable,
 )
-from .records.flows import FlowRow, find_flows
-from .records.messages import BEHIND, MessageRow, find_messages
-from .records.rotation import IN_LINE
-from .values import (
+from ..records.flows import FlowRow, find_flows
+from ..records.lines import ASLEEP
+from ..records.messages import BEHIND, MessageRow, find_messages
+from ..records.rotation import IN_LINE
+from ..values import (
     FINAL,
     AttemptRecord,
     Calling,
     Calls,
     FlowState,
     Line,
+    Loss,
     Message,
-    Page,
     Refused,
     State,
     Traffic,
@@ -41,13 +42,14 @@ from .values import (
 
 COUNTED = 1000
 HALTED = "Its body is null."
-_CURSOR = re.compile(r"\d{1,19}(\.-?\d{1,18}){0,2}")
 _MESSAGES = (
     "SELECT m.seq, token, (SELECT name FROM queue_flows WHERE id = m.flow), key, cost, state,"
     " reason, context, part_index, part_size, length(body), arrived, expires, eta, due, until,"
-    " failures, rank, outdated FROM queue_messages m JOIN queue_parts p ON p.seq = m.seq"
+    " failures, rank, outdated, place FROM queue_messages m JOIN queue_parts p ON p.seq = m.seq"
     " WHERE m.seq = ANY(?)"
 )
+_LENGTH = 10  # the column of that
+_SAMPLES = 8
 
 
 def flow_states(db: Db, now: int, names: Iterable[str] | None) -> dict[str, FlowState]:
@@ -83,40 +85,22 @@ def states(db: Db, ids: Sequence[str]) -> dict[str, State]:
     return {make_id(seq, token): state for seq, token, state in found if (seq, token) in wanted}
 
 
-def page(
-    db: Db, flow: FlowRow, state: State | None, limit: int, after: str | None, key: str | None
-) -> Page:
-    values: list[object]
-    if key is not None:
-        if state not in (None, "queued"):
-            raise ValueError("Only queued messages can be listed by key.")
-        source, values, order = IN_LINE, [flow.id, storable(key)], ["due", "rank", "place"]
-    elif state:
-        source, values = "FROM queue_messages WHERE flow = ? AND state = ?", [flow.id, state]
-        order = ["until", "place"]
-    else:
-        source, values = "FROM queue_messages WHERE seq >= ?", [flow.id << PLACE_BITS]
-        order = ["seq"]
-    backwards = key is None and (state is None or state in FINAL)
-    start = [flow.id + 1 << PLACE_BITS] if order == ["seq"] else []
-    if after is not None:
-        if not _CURSOR.fullmatch(after) or after.count(".") != len(order) - 1:
-            raise ValueError("That is not the cursor of such a page. Start from the first page.")
-        cursor = [min(int(number), BEHIND) for number in after.split(".")]
-        start = min(start, cursor) if start else cursor
-    if start:
-        marks = ", ".join("?" * len(start))
-        source += f" AND ({', '.join(order)}) {'<' if backwards else '>'} ({marks})"
-    sorting = ", ".join(column + " DESC" * backwards for column in order)
-    sql = f"SELECT seq, {', '.join(order)} {source} ORDER BY {sorting} LIMIT ?"
-    limit = max(limit, 1)
-    found = db.run(sql, *values, *start, limit + 1)
-    seqs = [row[0] for row in found[:limit]]
+def flows_of(db: Db, ids: Sequence[str]) -> dict[str, list[str]]:
+    by_number = defaultdict[int, list[str]](list)
+    for seq, token in split_ids(ids):
+        by_number[seq >> PLACE_BITS].append(make_id(seq, token))
+    found = db.run("SELECT id, name FROM queue_flows WHERE id = ANY(?)", list(by_number))
+    return {name: by_number[number] for number, name in found}
+
+
+def listed(db: Db, seqs: list[int], body: int) -> list[Message]:
+    """Those that are still stored, each with its last attempt and the start of its body."""
     rows = {row[0]: row for row in db.run(_MESSAGES, seqs)}
-    return Page(
-        [_message(rows[seq], last) for seq, last in zip(seqs, _attempts(db, seqs, 1), strict=True)],
-        ".".join(map(str, found[limit - 1][1:])) if len(found) > limit else None,
-    )
+    seqs = [seq for seq in seqs if seq in rows]
+    filled = [seq for seq in seqs if body and rows[seq][_LENGTH]]
+    starts = dict(zip(filled, db.starts_of_bodies(filled, body), strict=True))
+    attempts = zip(seqs, _attempts(db, seqs, 1), strict=True)
+    return [_message(rows[seq], last, starts.get(seq)) for seq, last in attempts]
 
 
 def ahead(db: Db, id: str) -> Load:
@@ -127,8 +111,45 @@ def ahead(db: Db, id: str) -> Load:
     return Load()
 
 
-def line(db: Db, flow: FlowRow, key: str) -> Line | None:
-    return next(iter(_lines(db, flow, "key = ? AND waiting + sending > 0", storable(key))), None)
+def lines(db: Db, flow: FlowRow, keys: Iterable[str]) -> list[Line]:
+    return _lines(db, flow, "key = ANY(?) AND waiting + sending > 0", [*map(storable, keys)])
+
+
+def first_and_last_due(db: Db, flow: FlowRow) -> list[Line]:
+    where = "due_at IS NOT NULL AND tier = ? ORDER BY due_at {} LIMIT 1"
+    tiers = [0, ASLEEP] if flow.load.levels else [0]
+    return [
+        line
+        for way in ("", "DESC")
+        for tier in tiers
+        for line in _lines(db, flow, where.format(way), tier)
+    ]
+
+
+def last_expiry(db: Db, flow: FlowRow) -> float:
+    sql = (
+        "SELECT until FROM queue_messages WHERE flow = ? AND state = ? ORDER BY until DESC LIMIT 1"
+    )
+    return next((until / SECOND for (until,) in db.run(sql, flow.id, "queued")), math.inf)
+
+
+def expiries(db: Db, flow: FlowRow, key: str) -> list[tuple[int, float]]:
+    sql = f"SELECT rank, place {IN_LINE} AND due = 0 ORDER BY rank DESC, place DESC LIMIT 1"
+    found = []
+    for rank, last in db.run(sql, flow.id, key):
+        sql = (
+            f"SELECT seq, place, until {IN_LINE} AND due = 0 AND rank = ? AND place <= ?"
+            " ORDER BY place {} LIMIT 1"
+        )
+        [(_, first, _)] = db.run(sql.format(""), flow.id, key, rank, last)
+        places = {last - (last - first) * n // _SAMPLES for n in range(_SAMPLES)}
+        samples = db.each(sql.format("DESC"), [(flow.id, key, rank, place) for place in places])
+        [line] = lines(db, flow, [key])
+        before = line.load.above(-rank).count
+        for _, place, until in sorted({rows[0] for rows in samples}):
+            share = (place + 1 - first) / (last + 1 - first)
+            found.append((before + round((line.load.count - before) * share), until / SECOND))
+    return [(max(position, 1), at) for position, at in found]
 
 
 def busiest(db: Db, flow: FlowRow, limit: int) -> list[Line]:
@@ -151,8 +172,11 @@ def stopped(db: Db, flow: FlowRow, limit: int) -> list[Line]:
 
 def traffic(db: Db, flow: FlowRow, now: int, seconds: int) -> list[Traffic]:
     span = range(now // SECOND - min(seconds, TRAFFIC_SECONDS) + 1, now // SECOND + 1)
-    sql = f"SELECT {', '.join(Traffic._fields)} FROM queue_traffic WHERE flow = ? AND second >= ?"
-    busy = {row[0]: Traffic(*row) for row in db.run(sql, flow.id, span.start)}
+    columns = ", ".join(Traffic._fields)
+    sql = f"SELECT {columns} FROM queue_traffic WHERE flow = ? AND slot >= ? AND slot < ?"
+    first = span.start % TRAFFIC_SECONDS
+    laps = [(flow.id, start, start + len(span)) for start in (first, first - TRAFFIC_SECONDS)]
+    busy = {row[0]: Traffic(*row) for rows in db.each(sql, laps) for row in rows}
     return [busy.get(second) or Traffic(second, 0, 0) for second in span]
 
 
@@ -222,6 +246,7 @@ def _flow_state(flow: FlowRow, holder: About | None, damage: str) -> FlowState:
         callbacks=tally.callbacks,
         callback_error=tally.callback_error,
         refused=[Refused(*each) for each in tally.refused],
+        losses={state: Loss(*loss) for state, loss in tally.losses.items()},
         dispatched=holder is not None,
         counts=tally.counts,
         totals=tally.totals,
@@ -250,7 +275,7 @@ def _attempts(db: Db, seqs: Sequence[int], most: int) -> list[list[AttemptRecord
 
 def _message(row: Row, attempts: list[AttemptRecord], body: bytes | None = None) -> Message:
     seq, token, flow, key, cost, state, reason, context, index, size, length, *rest = row
-    arrived, expires, eta, due, until, failures, rank, outdated = rest
+    arrived, expires, eta, due, until, failures, rank, outdated, place = rest
     return Message(
         id=make_id(seq, token),
         flow=flow,
@@ -272,6 +297,7 @@ def _message(row: Row, attempts: list[AttemptRecord], body: bytes | None = None)
         not_before=until / SECOND if state == "scheduled" else None,
         behind=due == BEHIND,
         outdated=bool(outdated),
+        cancelling=state == "sending" and place < 0,
         attempts=attempts,
         body=body,
     )

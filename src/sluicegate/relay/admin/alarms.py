@@ -1,0 +1,113 @@
+"""What is wrong with a flow, a proxy or a budget, for the first screen that an operator sees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..queue import REPLAYABLE, WAITING, FlowState, Traffic
+from .reasons import duration
+from .reports import Alarm, AlarmKind, CallsReport, KeyReport, Level, Waiting
+
+FRESH_SECONDS = 900.0
+"""For this long, a loss or a failure is taken to be going on."""
+_REMEMBERED_SECONDS = 86_400.0  # a loss whose message has been erased
+_NEARLY_FULL = 0.8
+_OF_REASONS: dict[str, tuple[AlarmKind, Level]] = {
+    "store": ("store", "error"),
+    "uninstalled": ("uninstalled", "error"),
+    "no_relay": ("no_relay", "error"),
+    "destination": ("destination", "error"),
+    "template": ("template", "error"),
+    "paused": ("paused", "warning"),
+    "slow_down": ("slow_down", "warning"),
+    "retry": ("retry", "warning"),
+}
+
+
+def worst_first(alarms: Iterable[Alarm | None]) -> list[Alarm]:
+    return sorted(filter(None, alarms), key=lambda alarm: alarm.level != "error")
+
+
+def of_waiting(flow: FlowState, whole: Waiting | None, keys: Sequence[KeyReport]) -> list[Alarm]:
+    """One for each kind of hindrance, whichever key has met it."""
+    found: dict[str, Alarm] = {}
+    for waiting in (whole, *(key.waiting for key in keys)):
+        if waiting and waiting.reason in _OF_REASONS:
+            kind, level = _OF_REASONS[waiting.reason]
+            others = flow.stopped_keys > 1 and kind == "destination"
+            text = waiting.text + f" {flow.stopped_keys:,} keys are held." * others
+            found.setdefault(kind, Alarm(kind=kind, level=level, text=text))
+    return list(found.values())
+
+
+def of_the_record(flow: FlowState, now: float) -> Iterator[Alarm]:
+    """Those that need no forecast."""
+    for state in REPLAYABLE:
+        stored, loss = flow.counts[state], flow.losses.get(state)
+        age = max(now - loss.at, 0) if loss else _REMEMBERED_SECONDS
+        if not stored and age >= _REMEMBERED_SECONDS:
+            continue
+        kind: AlarmKind = "dead" if state == "dead" else "expired"
+        verb = "died" if state == "dead" else "expired"
+        count = stored or flow.totals.get(state, 1)
+        text = f"{count:,} {'message has' if count == 1 else 'messages have'} {verb}"
+        if loss:
+            text += f"{'' if count == 1 else ', the last'} {duration(age)} ago"
+        text += f". {loss.reason}" if loss and loss.reason and state == "dead" else "."
+        if not stored:
+            text += ' Nothing is left to replay, since "keep" has passed.'
+        yield Alarm(kind=kind, level="error" if age < FRESH_SECONDS else "warning", text=text)
+    for refused in flow.refused[:1]:
+        if (age := max(now - refused.last_at, 0)) < FRESH_SECONDS:
+            text = f"A request was refused with {refused.status}, {duration(age)} ago"
+            text += f" ({refused.requests:,} in all)." if refused.requests > 1 else "."
+            yield Alarm(kind="refused", level="warning", text=f"{text} {refused.detail}".strip())
+    waiting = sum(flow.counts[state] for state in (*WAITING, "sending"))
+    if waiting > flow.spec.max_queue * _NEARLY_FULL:
+        text = (
+            f"{waiting:,} messages wait. Past max_queue, {flow.spec.max_queue:,}, senders get 429."
+        )
+        yield Alarm(kind="full", level="warning", text=text)
+    if flow.callbacks and flow.callback_error is not None:
+        some = f"{flow.callbacks:,} callback{'s' * (flow.callbacks != 1)}"
+        text = f"{some} not taken yet. {flow.callback_error}".strip()
+        yield Alarm(kind="callbacks", level="warning", text=text)
+
+
+def no_answer(flow: FlowState, traffic: Sequence[Traffic]) -> Alarm | None:
+    """Whether a request has been in flight for all these seconds, and none was answered."""
+    requests = -(-flow.counts["sending"] // flow.spec.batch_size)
+    if any(each.delivered or each.failed for each in traffic):
+        return None
+    if sum(each.released for each in traffic) >= requests:
+        return None
+    return Alarm(
+        kind="no_answer",
+        level="error",
+        text=f"The destination has answered nothing for over {duration(len(traffic) - 1)}, "
+        f"with {flow.counts['sending']:,} in flight.",
+    )
+
+
+def will_expire(clears_in: float) -> Alarm:
+    text = (
+        "At this rate, some messages will expire before they can leave: "
+        f"the backlog needs {duration(clears_in)}."
+    )
+    return Alarm(kind="expiring", level="error", text=text)
+
+
+def about_to_expire(seconds: float) -> Alarm:
+    text = f"Messages start to expire in {duration(max(seconds, 0))}, and are not leaving."
+    return Alarm(kind="expiring", level="error", text=text)
+
+
+def of_calls(report: CallsReport, now: float) -> Iterator[Alarm]:
+    if not report.served:
+        yield Alarm(kind="no_relay", level="error", text="No relay is serving it.")
+    if report.failed_at and (age := max(now - report.failed_at.timestamp(), 0)) < FRESH_SECONDS:
+        text = f"A call failed {duration(age)} ago. {report.failure}"
+        yield Alarm(kind="destination", level="error" if age < 60 else "warning", text=text)
+    if paused := max(room.paused for room in report.keys):
+        text = f"The upstream asked for a pause, with {duration(paused)} left."
+        yield Alarm(kind="slow_down", level="warning", text=text)

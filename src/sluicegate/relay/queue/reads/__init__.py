@@ -1,0 +1,1 @@
+"""What an operator can see. Nothing here writes, or waits for a write."""

@@ -1,0 +1,185 @@
+"""Pages of a flow's messages: read from an index, or sought in it for a bounded time."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Sequence
+
+from ..engines.base import Db, Row
+from ..records.codec import PLACE_BITS, SECOND, make_id, storable
+from ..records.flows import FlowRow
+from ..records.messages import BEHIND, with_cause
+from ..records.rotation import IN_LINE
+from ..records.session import Session
+from ..values import FINAL, Group, Page, Progress, Selection, State
+from . import views
+from .search import Search
+
+_CURSOR = re.compile(r"\d{1,19}(\.-?\d{1,18}){0,2}")
+# A step is one read of the store, and is kept about this short.
+_STEP_SECONDS = 0.02
+_STEP_BYTES = 8 * 2**20
+_FIRST_STEP, _LONGEST_STEP = 64, 16_384
+# For each second in which a search holds Python's lock, deliveries get this many to themselves.
+_REST = 3
+_CAUSES = 20
+
+
+class _Index:
+    """The entries that a selection is among, in the order in which they are listed."""
+
+    def __init__(self, flow: FlowRow, selection: Selection, after: str | None) -> None:
+        state, key = selection.state, selection.key
+        self.at: Sequence[int] = ()
+        self.key = None if key is None else storable(key)  # if the index leaves that to be checked
+        self._values: list[object]
+        if key is not None and state == "queued":
+            self._source, self._values, self.key = IN_LINE, [flow.id, self.key], None
+            self._order = ["due", "rank", "place"]
+        elif state:
+            where, values = with_cause(state, selection.cause)
+            self._source = f"FROM queue_messages WHERE flow = ? AND {where}"
+            self._values, self._order = [flow.id, *values], ["until", "place"]
+        else:
+            self._source, self._values = "FROM queue_messages WHERE TRUE", []
+            self._order, self.at = ["seq"], [flow.id + 1 << PLACE_BITS]
+        self._last = [] if state else [flow.id << PLACE_BITS]
+        self._backwards = state is None or state in FINAL
+        self.columns = ", ".join(self._order)
+        if after is not None:
+            if not _CURSOR.fullmatch(after) or after.count(".") != len(self._order) - 1:
+                raise ValueError("That is not the cursor of such a page.")
+            cursor = [min(int(number), BEHIND) for number in after.split(".")]
+            self.at = min(list(self.at), cursor) if self.at else cursor
+
+    def query(
+        self, columns: str, last: Sequence[int] = (), only: str = "TRUE"
+    ) -> tuple[str, list[object]]:
+        """Those after `at`, up to `last`."""
+        last, sql = last or self._last, f"SELECT {columns} {self._source}"
+        signs = ("<", ">=") if self._backwards else (">", "<=")
+        for sign, bound in zip(signs, (self.at, last), strict=True):
+            if bound:
+                sql += f" AND ({self.columns}) {sign} ({', '.join('?' * len(bound))})"
+        sorting = ", ".join(column + " DESC" * self._backwards for column in self._order)
+        return f"{sql} AND {only} ORDER BY {sorting}", [*self._values, *self.at, *last]
+
+
+def page(
+    session: Session,
+    flow: str,
+    selection: Selection,
+    limit: int,
+    after: str | None,
+    body: int,
+    seconds: float,
+    progress: Progress | None,
+) -> Page:
+    with session.looking_at(flow) as (db, row):
+        index, limit = _Index(row, selection, after), max(limit, 1)
+        if index.key is None and not selection.text:
+            sql, values = index.query(f"seq, {index.columns}")
+            found = db.run(f"{sql} LIMIT ?", *values, limit + 1)
+            listed = views.listed(db, [row[0] for row in found[:limit]], body)
+            return Page(listed, _cursor(found[limit - 1][1:]) if len(found) > limit else None)
+    scan = _Scan(index, Search(selection.text) if selection.text else None, limit)
+    deadline = time.monotonic() + seconds
+    while True:
+        before, held = scan.searched, scan.held
+        with session.engine.read() as db:
+            scan.step(db)
+        if progress:
+            progress(scan.searched - before)
+        if scan.ended or len(scan.found) >= limit or time.monotonic() >= deadline:
+            break
+        time.sleep(min((scan.held - held) * _REST, 1))
+    with session.engine.read() as db:
+        listed = views.listed(db, list(scan.found), body)
+    return Page(listed, None if scan.ended else _cursor(index.at), scan.searched, scan.excerpts)
+
+
+class _Scan:
+    def __init__(self, index: _Index, search: Search | None, limit: int) -> None:
+        self.found: list[int] = []
+        self.excerpts: dict[str, str] = {}
+        self.searched = 0
+        self.held = 0.0  # seconds spent in Python
+        self.ended = False
+        self._index = index
+        self._search = search
+        self._limit = limit
+        self._size = _FIRST_STEP
+
+    def step(self, db: Db) -> None:
+        index, began = self._index, time.monotonic()
+        count, last = self._count(db), ()
+        if count == self._size:
+            sql, values = index.query(index.columns)
+            [last] = db.run(f"{sql} LIMIT 1 OFFSET ?", *values, count - 1)
+        if stop := self._sift(db, last):
+            sql, values = index.query("1", last := stop)
+            [(count,)] = db.run(f"SELECT count(*) FROM ({sql}) AS passed", *values)
+        self.searched += count
+        index.at, self.ended = last, not last
+        quick = time.monotonic() - began < _STEP_SECONDS
+        self._size = min(self._size * 2, _LONGEST_STEP) if quick else max(self._size // 2, 1)
+
+    def _count(self, db: Db) -> int:
+        """How many the next step reads, which is fewer where they are large."""
+        sql, values = self._index.query("bytes")
+        while True:
+            sums = f"SELECT count(*), sum(bytes) FROM ({sql} LIMIT ?) AS step"
+            [(count, size)] = db.run(sums, *values, self._size)
+            if count <= 1 or not self._search or size <= _STEP_BYTES:
+                return int(count)
+            self._size = max(count // 4, 1)
+
+    def _sift(self, db: Db, last: Row) -> Row | None:
+        """Returns where the page became full, if it did."""
+        index, search = self._index, self._search
+        only, more = search.sieve(db) if search else ("TRUE", [])
+        if index.key is not None:
+            only, more = f"key = ? AND {only}", [index.key, *more]
+        sql, values = index.query(f"seq, token, key, {index.columns}", last, only)
+        if not (rows := db.run(sql, *values, *more)):
+            return None
+        began = time.thread_time()
+        sql = "SELECT seq, context, body FROM queue_parts WHERE seq = ANY(?)"
+        parts = {p[0]: p[1:] for p in db.run(sql, [row[0] for row in rows])} if search else {}
+        types = {context: json.loads(context)[0] for context in {p[0] for p in parts.values()}}
+        for seq, token, key, *at in rows:
+            if search:
+                context, body = parts[seq]
+                if (excerpt := search.find(token, key, types[context], body or b"")) is None:
+                    continue
+                self.excerpts[make_id(seq, token)] = excerpt
+            self.found.append(seq)
+            if len(self.found) == self._limit:
+                return tuple(at)
+        self.held += 2 * (time.thread_time() - began)  # reading the rows took about as long
+        return None
+
+
+def groups(db: Db, flow: FlowRow, cause: str | None) -> list[Group]:
+    counts, counted = flow.tally.counts, list[tuple[State, str | None, int]]()
+    if cause is not None:
+        sql, values = _Index(flow, Selection("dead", cause=cause), None).query("1")
+        counted += [("dead", cause, db.run(f"SELECT count(*) FROM ({sql}) AS own", *values)[0][0])]
+    else:
+        sql = "SELECT reason, count(*) FROM queue_messages WHERE flow = ? AND state = 'dead'"
+        causes = sorted(db.run(f"{sql} GROUP BY reason", flow.id), key=lambda row: -row[1])
+        counted += [("dead", None, counts["dead"])]
+        counted += [("dead", reason or "", count) for reason, count in causes[:_CAUSES]]
+        counted += [("expired", None, counts["expired"])]
+    found = []
+    for state, cause, count in (each for each in counted if each[2]):
+        sql, values = _Index(flow, Selection(state, cause=cause), None).query("seq, until")
+        [(seq, until)] = db.run(f"{sql} LIMIT 1", *values)
+        found.append(Group(state, cause, count, until / SECOND, views.listed(db, [seq], 0)[0]))
+    return found
+
+
+def _cursor(at: Sequence[int]) -> str:
+    return ".".join(map(str, at))

@@ -1,0 +1,41 @@
+"""Cancelling chosen messages, wherever they are on their way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .. import life_cycle
+from ..engines.base import Db
+from ..records.flows import FlowRow
+from ..records.messages import CHUNK, CHUNK_BYTES, MessageRow, enough, find_messages
+from ..records.unit_of_work import PURGED, UnitOfWork
+
+
+def cancel(work: UnitOfWork, flow: FlowRow, messages: Sequence[MessageRow]) -> None:
+    """One in flight cannot be called back, but is never tried again."""
+    ending = [message for message in messages if message.state != "sending"]
+    for message in messages:
+        if message.state == "sending":
+            # Whatever ends its claim takes a place before `purged` to mean that it was cancelled.
+            work.update(message, place=-1 - message.place)
+    work.move_all(flow, ending, "cancelled", PURGED)
+    queued = [message for message in ending if message.state == "queued"]
+    for message in queued:
+        # The line may have been waiting for this one's permit, or for its retry.
+        line = flow.touch(message.key)
+        line.limit_until = 0
+        if message.attempts and not line.stopped:
+            line.blocked_until = min(line.blocked_until, work.now)
+    if flow.settings.in_order and any(message.attempts for message in queued):
+        life_cycle.probe_now(work, flow)
+
+
+def of_key(db: Db, flow: FlowRow, *, key: str, until: int) -> list[MessageRow]:
+    """All of a key's that are in flight, and a chunk of its line, if they had arrived by then."""
+    whose = "flow = ? AND key = ? AND arrived <= ?"
+    line = f"{whose} AND state = 'queued' ORDER BY due, rank, place LIMIT ?"
+    queued = find_messages(db, line, flow.id, key, until, CHUNK)
+    sending = find_messages(
+        db, f"{whose} AND state = ? AND place >= 0", flow.id, key, until, "sending"
+    )
+    return sending + queued[: enough([message.bytes for message in queued], CHUNK_BYTES)]
