@@ -42,6 +42,9 @@ from sluicegate.limit import parse_duration
         ("0.0167/s bucket 20", Limit(1, "59880.24ms", "bucket", burst=20)),
         ("2.5/s", Limit(2, "800ms")),
         ("2.0/s", Limit(2, "s")),
+        ("2 at once", Limit(2, timedelta(0), "at once")),
+        (" 1k Requests AT-ONCE\r\n", Limit(1000, timedelta(0), "at once")),
+        ("1 connection at a time", Limit(1, timedelta(0), "at once")),
     ],
 )
 def test_text_reads_as_the_limit_it_spells(text, limit):
@@ -119,3 +122,21 @@ def test_a_wrong_argument_is_named(arguments, says):
 def test_a_duration_may_be_zero():
     assert parse_duration("0s") == timedelta(0)
     assert parse_duration("1.5 H") == timedelta(minutes=90)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("at once", "whole number"),
+        ("1.5 at once", "whole number"),
+        ("0 at once", "from 1 to 10,000"),
+        ("10001 at once", "from 1 to 10,000"),
+        ("500 tokens at once", "only calls"),
+        ("5/s, 2 at once", "more than one limit"),
+        ("2 at once, 5/s", "more than one limit"),
+        ("2 concurrent", '"2 at once"'),
+    ],
+)
+def test_a_wrong_limit_on_calls_at_once_says_how_to_write_it(text, hint):
+    with pytest.raises(ValueError, match=hint):
+        Limit.parse(text)

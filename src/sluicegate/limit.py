@@ -9,6 +9,8 @@ from functools import cache
 
 WINDOWS = ("sliding", "fixed", "first-call", "calendar", "bucket")
 AUTO = "auto"
+AT_ONCE = "at once"
+MAX_AT_ONCE = 10_000
 MAX_COUNT = 10**12
 MAX_PERIOD = timedelta(days=3660)
 
@@ -48,7 +50,8 @@ class Limit:
     """At most `max_requests` per `period`, counted by the rule of `window`.
 
     A calendar month has the `period` of the longest one, 31 days. The limit "auto" has that as its
-    `window`, and the largest count.
+    `window`, and the largest count. One such as "2 at once" has the `window` "at once", and a
+    `period` of zero.
     """
 
     max_requests: int
@@ -67,7 +70,10 @@ class Limit:
         tz: str | None = None,
         measure: str | None = None,
     ) -> None:
-        window = AUTO if (max_requests, window) == (MAX_COUNT, AUTO) else _window(window)
+        if window == AT_ONCE:
+            _check_at_once(max_requests, period, measure)
+        elif (max_requests, window) != (MAX_COUNT, AUTO):
+            window = _window(window)
         if burst is not None and window != "bucket":
             raise ValueError(f'burst is for the "bucket" window, not "{window}".')
         if tz is not None and window != "calendar":
@@ -76,7 +82,7 @@ class Limit:
             burst = max_requests
         vars(self).update(
             max_requests=_count("count", max_requests),
-            period=_period(period, window),
+            period=period if window == AT_ONCE else _period(period, window),
             window=window,
             burst=None if burst is None else _count("burst", burst),
             tz=_zone(tz) if window == "calendar" else None,
@@ -89,13 +95,18 @@ class Limit:
         return self.burst or self.max_requests
 
     @property
+    def at_once(self) -> bool:
+        """Whether it limits the calls in flight, and not those in a period."""
+        return self.window == AT_ONCE
+
+    @property
     def counts_calls(self) -> bool:
         """Whether a call costs 1 unless its cost says otherwise."""
         return self.measure is None or self.measure in CALLS
 
     @classmethod
     def parse(cls, text: str) -> Limit:
-        """Read a limit such as "5/10s", "500/day calendar" or "200000 tokens/minute"."""
+        """Read a limit such as "5/10s", "500/day calendar", "200k tokens/minute" or "2 at once"."""
         if not isinstance(text, str):
             raise ValueError(f'A limit is a text such as "5/10s", not {text!r}.')
         if len(text) > 200:
@@ -103,12 +114,20 @@ class Limit:
         tidy = " ".join(text.split())
         if tidy.lower() == AUTO:
             return cls(MAX_COUNT, "1s", AUTO)
+        if at_once := re.fullmatch(r"(?i)(.*?) ?at[ _-](?:once|a time)", tidy):
+            try:
+                return cls(_calls_at_once(at_once[1]), timedelta(0), AT_ONCE)
+            except ValueError as error:
+                raise ValueError(f'"{tidy}": {error}') from None
         spelled = re.sub(
             r"(?i)^([0-9.,_]+[km]?) ?([rqt])p([smhd])\b(?! ?/| per)", _spell_rate, tidy
         )
         sides = re.split(r"(?i) ?/ ?| ?(?<![a-z_])per(?![a-z_]) ?", spelled, maxsplit=1)
         if len(sides) != 2 or not sides[1]:
-            raise ValueError(f'"{tidy}" has no period. Write COUNT/PERIOD, such as "5/10s".')
+            raise ValueError(
+                f'"{tidy}" has no period. Write COUNT/PERIOD, such as "5/10s", '
+                'or "2 at once" for calls in flight.'
+            )
         if re.fullmatch(r"[0-9.]+", sides[1]):
             raise ValueError(f'"{tidy}" has no unit. Write "{tidy}s" or "{tidy}ms".')
         try:
@@ -118,6 +137,8 @@ class Limit:
 
     @classmethod
     def _from_sides(cls, left: str, right: str) -> Limit:
+        if re.search(r"(?i)at[ _-]once", left):
+            raise ValueError("this is more than one limit. Give each as a text of its own.")
         counted = re.fullmatch(r"(\S+)(?: ([^\s0-9]\S*))? ?", left)
         if not (counted and (figure := _figure(counted[1]))):
             raise ValueError(
@@ -146,6 +167,8 @@ class Limit:
     def __str__(self) -> str:
         if self.window == AUTO:
             return AUTO
+        if self.at_once:
+            return f"{self.max_requests} {AT_ONCE}"
         calendar = self.window == "calendar"
         period = CALENDAR_UNITS[self.period] if calendar else _spell(self.period)
         words = [f"{self.max_requests}{f' {self.measure}' if self.measure else ''}/{period}"]
@@ -182,6 +205,24 @@ def parse_duration(text: str) -> timedelta:
 def _spell_rate(match: re.Match[str]) -> str:
     """`500 rpm` and its kin, in the long form."""
     return f"{match[1]}{' tokens' if match[2] in 'tT' else ''}/{match[3]}"
+
+
+def _calls_at_once(text: str) -> int:
+    if re.search(r"(?i)/|\bper\b|[0-9] ?[rqt]p[smhd]\b|auto", text):
+        raise ValueError("this is more than one limit. Give each as a text of its own.")
+    count, _, word = text.lower().partition(" ")
+    if word not in {"", "connection", "connections", *CALLS}:
+        raise ValueError('only calls can be counted at once. Write one like "2 at once".')
+    if not (figure := _figure(count)) or figure[0] % figure[1]:
+        raise ValueError('the count must be a whole number, as in "2 at once".')
+    return figure[0] // figure[1]
+
+
+def _check_at_once(count: object, period: object, measure: object) -> None:
+    if type(count) is not int or not 1 <= count <= MAX_AT_ONCE:
+        raise ValueError(f"the calls at once must be from 1 to {MAX_AT_ONCE:,}, not {count!r}.")
+    if period != timedelta(0) or measure is not None:
+        raise ValueError('"at once" has no period and no measure. Use Limit.parse("2 at once").')
 
 
 def _figure(text: str) -> tuple[int, int] | None:

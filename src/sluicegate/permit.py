@@ -12,7 +12,7 @@ from ._core.arguments import Cost, amounts_of
 from ._core.call import ASKING, HELD, NEW, TAKEN, Call, Holder, current_owner
 from ._core.driver import Steps
 from ._core.gate import Gate
-from ._core.places import Places
+from ._core.in_flight.places import Places
 
 
 class Permit(Call):
@@ -40,12 +40,14 @@ class Permit(Call):
             await self._gate.arun(steps)
         return self
 
+    # A call that is interrupted or cancelled does not wait for the store to hear of its end.
+
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        if steps := self._gate.end(self, kind is None, True):
+        if steps := self._gate.end(self, kind is None, not kind or isinstance(error, Exception)):
             self._gate.run(steps)
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
-        if steps := self._gate.end(self, kind is None, True):
+        if steps := self._gate.end(self, kind is None, not kind or isinstance(error, Exception)):
             await self._gate.arun(steps)
 
     @property
@@ -192,3 +194,8 @@ class KeptPlace:
     def adopt(self) -> None:
         """Say that this thread or task reads the reply, so its sender may wait for the place."""
         self._holder.owner = current_owner(False)
+
+    def disown(self) -> None:
+        """Say that another program makes the call, so anyone here may wait for the place."""
+        for holder in self._holder.sharers():
+            holder.owner = None

@@ -47,8 +47,9 @@ _Request = tuple[str, Cost] | tuple[str, Cost, Source | None]
 class Throttle:
     """Keeps calls under `limits`, each key on its own, and under `overall` across all keys.
 
-    `concurrency` caps the wrapped calls in flight in this process. Throttles with one `name` share
-    one budget: among this user's processes, or in the `store` that is given (None is memory).
+    `keys` gives some keys other limits. `concurrency` caps the wrapped calls in flight in this
+    process, and a limit such as "2 at once" those of all. Throttles with one `name` share one
+    budget: among this user's processes, or in the `store` that is given (None is memory).
     `margin` is the most seconds by which one request's trip may be slower than another's
     (default: a quarter of the period, at most 1). With `follow_quota`, what replies say remains of
     the receiver's quota binds too. `on_event` is told of each wait, refusal, pause and
@@ -59,6 +60,7 @@ class Throttle:
         self,
         *limits: str | Limit,
         overall: Limits = (),
+        keys: Mapping[str, Limits] | None = None,
         concurrency: int | None = None,
         store: str | Default | None = Default.STORE,
         name: str | None = None,
@@ -79,6 +81,8 @@ class Throttle:
             raise TypeError("on_event must be a plain function, not an async one.")
         if not isinstance(follow_quota, bool):
             raise TypeError(f"follow_quota must be True or False, not {follow_quota!r}.")
+        if not isinstance(keys, Mapping | None):
+            raise TypeError('keys must be a mapping, such as {"search": "30/minute"}.')
         self.name = name
         self._on_event = on_event
         terms = terms_for(limits, overall, margin_of(margin))
@@ -89,14 +93,16 @@ class Throttle:
             opened = open_store(store, name or "", clock)
         reporter = Reporter(name, on_event)
         self._gate = Gate(terms, concurrency, opened, clock, reporter, follow_quota, margin == AUTO)
+        for key, own in (keys or {}).items():
+            self._gate.set_limits(own, None, check_key(key))
 
     @property
     def limits(self) -> tuple[Limit, ...]:
-        return tuple(rule.limit for rule in self._gate.terms.own)
+        return self._gate.terms.own.limits
 
     @property
     def overall(self) -> tuple[Limit, ...]:
-        return tuple(rule.limit for rule in self._gate.terms.overall)
+        return self._gate.terms.overall.limits
 
     @property
     def clock(self) -> Clock:
@@ -399,9 +405,9 @@ class Throttle:
             "on_event": self._on_event,
             "margin": AUTO if gate.auto_margin else margin and margin / 1e6,
             "follow_quota": gate.follow_quota,
+            "keys": {key: terms.own.limits for key, terms in gate.key_terms.items()},
         }
-        by_key = {key: [rule.limit for rule in terms.own] for key, terms in gate.key_terms.items()}
-        return _reopen, (self.limits, options, by_key)
+        return _reopen, (self.limits, options)
 
     def _permits_for(self, requests: Iterable[_Request]) -> list[Permit]:
         permits: list[Permit] = []
@@ -426,10 +432,5 @@ def _or_refusals(
     return [refusal or permit for permit, refusal in zip(permits, refusals, strict=True)]
 
 
-def _reopen(
-    limits: tuple[Limit, ...], options: dict[str, Any], by_key: Mapping[str, list[Limit]]
-) -> Throttle:
-    throttle = Throttle(*limits, **options)
-    for key, own in by_key.items():
-        throttle.set_limits(*own, key=key)
-    return throttle
+def _reopen(limits: tuple[Limit, ...], options: dict[str, Any]) -> Throttle:
+    return Throttle(*limits, **options)

@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +14,7 @@ import requests
 from sluicegate import Throttle
 from tests.support import llm
 from tests.support.api import Api
+from tests.support.receiver import Receiver
 from tests.support.servers import program, uvicorn
 
 PAGE = Path(__file__).parents[2] / "docs/frameworks.md"
@@ -95,3 +98,22 @@ def test_fastapi_workers_keep_to_one_limit_and_say_when_to_come_back(tmp_path):
     assert len(api.arrivals) == 5
     refused = [reply for reply in replies if reply.status_code == 429]
     assert [3400 < int(reply.headers["Retry-After"]) <= 3601 for reply in refused] == [True] * 15
+
+
+def test_three_crawlers_have_two_requests_in_flight_to_each_host(tmp_path):
+    inside, seen = [], []
+
+    async def slowly(request):
+        inside.append(host := request.headers["Host"].partition(":")[0])
+        seen.append(inside.count(host))
+        await asyncio.sleep(0.1)
+        inside.remove(host)
+        return 200
+
+    (tmp_path / "crawl.py").write_text(example("A polite crawler", {'"1/s"': '"100/s"'}))
+    with Receiver(slowly) as site:
+        urls = [f"http://{host}:{site.port}/" for host in ("127.0.0.1", "localhost")] * 6
+        crawl = [sys.executable, tmp_path / "crawl.py", *urls]
+        printed = ThreadPoolExecutor().map(subprocess.check_output, [crawl] * 3)
+        assert b"".join(printed).split().count(b"200") == 36
+    assert (len(seen), max(seen)) == (36, 2)

@@ -50,7 +50,8 @@ def main():
     parser.add_argument("store", nargs="?")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    trial = Trial("40/5ms", overall="80/5ms bucket", store=options.store, name="storm", margin=0.02)
+    limits, overall = ["40/5ms", "2 at once"], ["80/5ms bucket", "2 at once"]
+    trial = Trial(*limits, overall=overall, store=options.store, name="storm", margin=0.02)
     stop, bystanders_calls = threading.Event(), []
 
     def bystander():

@@ -67,6 +67,19 @@ def test_on_sqlite(use, sqlite_url):
     at_every_point(trial, getattr(trial, use))
 
 
+@pytest.mark.parametrize("use", ["with_permit", "decorated", "failing", "nested", "taken"])
+def test_with_a_limit_at_once(use):
+    trial = Trial("1 at once", overall="2 at once", concurrency=None)
+    at_every_point(trial, getattr(trial, use))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["with_permit", "failing", "run"])
+def test_with_a_lease(use, sqlite_url):
+    trial = Trial("1 at once", concurrency=None, store=sqlite_url, name="api")
+    at_every_point(trial, getattr(trial, use), only_in="/_core/")
+
+
 @pytest.mark.slow
 def test_while_waiting_for_a_limit(monkeypatch):
     monkeypatch.setattr("sluicegate.testing._PATIENCE", 0.001)

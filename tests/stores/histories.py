@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sluicegate._core.arguments import terms_for
 from sluicegate.sources import Source
-from sluicegate.stores.contract import Amend, Ask, Figure, Pause, Report, Restart, Resume
+from sluicegate.stores.contract import Amend, Ask, Figure, Lease, Pause, Report, Restart, Resume
 from sluicegate.windows import SECOND, Auto
 
 EVERYDAY = [
@@ -18,6 +18,7 @@ EVERYDAY = [
     *("70 tokens/week calendar", "30/month calendar America/Sao_Paulo"),
     *("auto", "auto"),
 ]
+SHARED = [*EVERYDAY, "1 at once", "3 at once"]  # in memory, the store is not told of places
 SOURCES = [None, None, *(Source(site, way[0], way) for site in "st" for way in ("ax", "ay", "bx"))]
 
 
@@ -93,6 +94,9 @@ def random_op(dice, tickets, terms, reports=0.03):
         return Pause(dice.choice([key, None]), dice.randint(0, 2 * SECOND))
     if luck < 0.04:
         return Restart()
+    lease = Lease(key, terms, 2**48 - dice.randrange(6), dice.choice([0, SECOND, 20 * SECOND]))
+    if terms.has_places and luck > 0.8:
+        return lease
     if luck < 0.3 and tickets:
         return random_amendment(dice, tickets)
     amounts = {"": 1}
@@ -102,11 +106,14 @@ def random_op(dice, tickets, terms, reports=0.03):
         )
         amounts[measure] = dice.choice([1, dice.randint(1, most), most // 3 + 1])
     mode = dice.choice(["spend", "hold"] * 3 + ["owe", "look"])
-    return Ask(key, terms, amounts, mode, dice.choice(SOURCES))
+    ask = Ask(key, terms, amounts, mode, dice.choice(SOURCES))
+    if terms.has_places and mode == "hold" and lease.length:
+        return ask._replace(lease=lease, queues=dice.random() < 0.5)
+    return ask
 
 
 def describe(clock, op):
     """Hypothesis prints these lines for the history that it has shrunk."""
     terms = getattr(op, "terms", None)
-    limits = terms and [[str(rule.limit) for rule in rules] for rules in (terms.own, terms.overall)]
+    limits = terms and [[*map(str, rules.limits)] for rules in (terms.own, terms.overall)]
     note(f"at {clock.wall()}: {op} {limits or ''}")

@@ -12,7 +12,7 @@ from sluicegate.stores.sql import rows
 from sluicegate.testing import FakeClock
 from sluicegate.windows import EXACT_STAMPS, SECOND
 from tests.stores.histories import (
-    EVERYDAY,
+    SHARED,
     describe,
     random_amendment,
     random_op,
@@ -88,7 +88,7 @@ def test_random_histories_get_the_same_answers(redis_url, seed, steps):
     gaps = [1e-6, 0.001, 0.1, 0.25, 1] * 4 + [5, 10, 60] * dice.randrange(3)
     gaps += [3600, 90_000] * dice.randrange(2)
     start = BEFORE_DAYLIGHT_SAVING if dice.randrange(4) else None
-    play(Twins(redis_url, start), seed, steps, dice.sample(EVERYDAY, 6), gaps)
+    play(Twins(redis_url, start), seed, steps, dice.sample(SHARED, 6), gaps)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -99,13 +99,20 @@ def test_replies_teach_the_same(redis_url, seed, steps):
     play(Twins(redis_url), seed, steps, limits, gaps, back=seed % 3 == 0, reports=0.35)
 
 
+@pytest.mark.parametrize("seed", range(6))
+@shrinkable(800)
+def test_leases_are_given_and_lapse_alike(redis_url, seed, steps):
+    limits = ["1 at once", "2 at once", "3 at once", "40/s"]
+    play(Twins(redis_url), seed, steps, limits, [0.001, 0.02, 0.1, 0.3, 1] * 4 + [25])
+
+
 @pytest.mark.parametrize("seed", range(3))
 @shrinkable(200)
 def test_more_limits_than_a_record_keeps_are_dropped_alike(redis_url, seed, steps):
     twins = Twins(redis_url)
     for _, dice in with_dice(seed, steps):
         twins.clock.advance(dice.random())
-        twins.play(dice, [random_terms(dice, EVERYDAY, True) for _ in range(3)], size=3)
+        twins.play(dice, [random_terms(dice, SHARED, True) for _ in range(3)], size=3)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -119,7 +126,7 @@ def test_vast_counts_and_periods_lose_no_digit(redis_url, seed, steps):
 def test_a_cluster_gives_the_same_answers_before_and_after_overall_binds_it(
     cluster_url, seed, steps
 ):
-    limits = random.Random(seed).sample(EVERYDAY, 6)
+    limits = random.Random(seed).sample(SHARED, 6)
     play(Twins(cluster_url), seed, steps, limits, [0.001, 0.1, 1, 5], overall_from=240, back=False)
 
 
@@ -155,7 +162,7 @@ def test_the_fast_path_does_what_the_ledger_does(url, limit, request, steps):
         elif luck < 0.1:
             twins.play(dice, [terms])
         elif luck < 0.2 and step > 1600:
-            twins.play(dice, [random_terms(dice, EVERYDAY, step > 1720)])
+            twins.play(dice, [random_terms(dice, SHARED, step > 1720)])
         twins.allow(key, terms)
         if luck > 0.5:
             twins.apply([Ask(key, terms, {"": 1}, "look")])

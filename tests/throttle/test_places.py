@@ -10,30 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from sluicegate import Throttle, Throttled
+from tests.support.places import free_places, open_reply
 from tests.support.waiting import in_line
-
-
-@pytest.fixture
-def quick_glances(monkeypatch):
-    monkeypatch.setattr("sluicegate._core.admission._GLANCE", 0.02)
-
-
-@pytest.fixture
-def no_glances(monkeypatch):
-    """So that a waiter goes on only if it is woken."""
-    monkeypatch.setattr("sluicegate._core.admission._GLANCE", 3600)
-
-
-def free_places(throttle):
-    permits = [each for each in throttle.take([("", 1)] * 5) if not isinstance(each, Throttled)]
-    for permit in permits:
-        permit.cancel()
-    return len(permits)
-
-
-def open_reply(throttle, wait=None):
-    with throttle._request_permit("", 1, wait) as permit:
-        return permit.keep_place()
 
 
 def until_waiting(throttle, key=""):

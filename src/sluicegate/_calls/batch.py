@@ -36,6 +36,11 @@ class _Job(NamedTuple):
     priority: int
 
 
+def _most_at_once(gate: Gate) -> int:
+    limit = gate.terms.overall.at_once or gate.terms.own.at_once
+    return limit.capacity if limit else 0
+
+
 class Batch(Generic[T, R]):
     """Items go by priority, then in order. A key that waits on its own limit holds up no other."""
 
@@ -65,7 +70,7 @@ class Batch(Generic[T, R]):
                 raise TypeError(f"{argument} must be a plain function, not an async one.")
         self._gate, self._where, self._wait = gate, where, wait_of(wait)
         self._label, self._progress = label, progress
-        self._overlap = gate.concurrency or OVERLAP
+        self._overlap = gate.concurrency or max(OVERLAP, _most_at_once(gate))
         # Kept apart from the gate's lines, where a batch that is full would hold up other callers.
         self._room = asyncio.Semaphore(self._overlap)
         self._backlogs: dict[str, deque[_Job]] = {}

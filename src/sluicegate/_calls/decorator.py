@@ -111,9 +111,9 @@ def wrap(
             if steps := gate.end(permit, True, True):
                 gate.run(steps)
             return result
-        except BaseException:
+        except BaseException as error:
             permit.token = None
-            permit.release(False)
+            permit.release(False, wait=isinstance(error, Exception))
             raise
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
@@ -133,7 +133,7 @@ def wrap(
             return result
         except BaseException:
             permit.token = None
-            permit.release(False)
+            permit.release(False, wait=False)
             raise
 
     if is_async(fn, "The throttled function"):

@@ -7,18 +7,24 @@ from functools import partial
 
 from ..clock import Clock
 from ..errors import Cause, StoreUnavailable, Throttled
-from ..stores.contract import Answer, Ask, Op, Store
+from ..stores.contract import Answer, Ask, Op, Store, Terms
 from ..windows import SECOND
-from . import deadlocks
 from .call import ASKING, TAKEN, Call
 from .driver import Driver, Hurried, Steps, give_back
+from .in_flight import deadlocks
+from .in_flight.leases import Keeper
+from .in_flight.places import Places
 from .lines import Lines, Waiter
-from .places import Places
 from .reporter import Reporter
-from .status import refusal_of
+from .status import UNKNOWN_WAIT, refusal_of
 
 _RETRY_STORE = SECOND // 4
-_UNKNOWN_WAIT = SECOND // 100
+
+# Another process frees a place without telling us, so a waiter asks again, ever less often.
+_PLACE_POLL_SHARE = 8  # of the time that it has waited
+_LONGEST_PLACE_POLL = SECOND // 10
+_PLACE_POLLS_PER_SECOND = 200  # for all keys together
+_QUEUE_AFTER = SECOND // 4
 
 # How long a store may take to answer once a call's `wait` is over, and the least that it is given.
 _GRACE = 9 * SECOND // 10
@@ -33,18 +39,23 @@ AskFor = Callable[[Call], Ask]
 class Admission:
     """A call is *in flight* from just before the store is asked, until it is refused or ends."""
 
-    def __init__(
-        self, store: Store, clock: Clock, concurrency: int | None, reporter: Reporter
-    ) -> None:
+    def __init__(self, store: Store, clock: Clock, reporter: Reporter) -> None:
         self.lines = lines = Lines()
         self.driver = Driver(store, lines.wake_heads)
-        self.places = Places(concurrency, lines, reporter.nested) if concurrency else None
+        self.places: Places | None = None
+        self.keeper: Keeper | None = None
         self._clock = clock
         self._reporter = reporter
         self._shared = store.shared
 
-    def acquire(self, call: Call) -> bool:
-        if self.places and not self.places.acquire(call):
+    def count_places(self, concurrency: int | None, at_once: bool) -> None:
+        """From now on, and for good."""
+        self.places = self.places or Places(concurrency, self.lines, self._reporter.nested)
+        if at_once and self._shared and not self.keeper:
+            self.keeper = Keeper(self.places, self.driver, self._clock)
+
+    def acquire(self, call: Call, terms: Terms | None) -> bool:
+        if self.places and not self.places.acquire(call, terms):
             return False
         if self._clock.fake:
             self._clock.busy(call)
@@ -57,7 +68,31 @@ class Admission:
         if self._clock.fake:
             self._clock.idle(call)
 
-    def by(self, deadline: int | None, ops: Sequence[Op]) -> Sequence[Op] | Hurried:
+    def tell(self, deadline: int | None, ops: Sequence[Op]) -> Steps[list[Answer]]:
+        """Take `ops` to the store, after the news of any places that were given up."""
+        if not (self.keeper and (endings := self.keeper.endings())):
+            return (yield self._by(deadline, ops)) if ops else []
+        answers = yield self._by(deadline, [*endings, *ops])
+        self.keeper.told(endings)
+        return answers[len(endings) :]
+
+    def end_lease(self, call: Call) -> bool:
+        """If the call is the last in a leased place, leave the lease's end for the next `tell`."""
+        if not (self.keeper and (holder := call.holder)):
+            return False
+        if not (place := holder.first or holder).lease or holder.sharers() != [holder]:
+            return False
+        self.keeper.end(place, tell=False)
+        return True
+
+    def with_places(self, ask: Ask, answer: Answer) -> Answer:
+        """The answer to a look, with the places that only this process knows of."""
+        if not (self.places and ask.terms.has_places and ask.mode == "look"):
+            return answer
+        self.places.reclaim()
+        return answer._replace(leases=[*map(max, answer.leases, self.places.count(ask.key))])
+
+    def _by(self, deadline: int | None, ops: Sequence[Op]) -> Sequence[Op] | Hurried:
         """The step for a caller who will not wait for a store that hangs."""
         if deadline is None or not self._shared or self._clock.fake:
             return ops
@@ -72,13 +107,19 @@ class Admission:
             for index, call in enumerate(calls):
                 nested = self.places and self.places.borrow(call)
                 behind = not nested and self.lines.ahead(call.key, True, call.priority, call.source)
-                if behind or not self.acquire(call):
+                # A store that counts places gives those of calls that it refuses to later ones.
+                terms = None if self.keeper else asks[index].terms
+                if behind or not self.acquire(call, terms):
                     asks[index] = asks[index]._replace(mode="look")
+                elif self.keeper:
+                    asks[index] = self._with_lease(asks[index], call, None)
             answers, asked_at = yield from self._ask_afresh(asks, deadline)
             refusals: list[Throttled | None] = []
             by_key: dict[Hashable, Throttled] = {}
             overall, undo = None, []
             for call, ask, answer in zip(calls, asks, answers, strict=True):
+                if ask.lease:
+                    self._note_lease(call, answer)
                 refusal = by_key.get(call.key) or by_key.get((call.key, call.source))
                 if not (refusal or answer.ticket):
                     refusal = self._refusal(ask, answer)
@@ -119,8 +160,10 @@ class Admission:
                 waiter.woken = waiter.giving_up = False
                 waiter.glance = None
                 ask, now, refusal = ask_for(call), clock.monotonic(), None
+                waiter.terms = ask.terms
                 try:
-                    if lines.turn(waiter, partial(self.acquire, call)):
+                    acquire = partial(self.acquire, call, ask.terms)
+                    if lines.turn(waiter, acquire, partial(self._key_is_full, ask)):
                         first, undo = undo, []
                         refusal = yield from self._ask_as_head(waiter, call, ask, first, deadline)
                         if not refusal:
@@ -128,13 +171,13 @@ class Admission:
                         cause = refusal.cause
                     else:
                         if not awaited:
-                            deadlocks.check_loop(lines, self.places, waiter)
+                            deadlocks.check_loop(lines, self.places, waiter, ask.terms)
                         if self.places and glances:
                             deadlocks.check_places(lines, self.places, waiter, glances)
                         if deadline is not None and (not looked or now >= deadline):
                             looked = True
                             yield from self._look(ask, now, deadline)
-                        cause = "place" if waiter is lines.shared.head() else "line"
+                        cause = "place" if self._lacks_place(waiter) else "line"
                         waiter.until, waiter.giving_up = deadline, True
                         # An interrupt can cut short whoever would have woken it.
                         waiter.glance = _GLANCE * max(1, lines.count / _GLANCES_PER_SECOND)
@@ -156,6 +199,8 @@ class Admission:
             waiter.left = True  # first, so that it is dropped even if an interrupt lands now
             lines.leave(waiter)
             clock.idle(waiter)
+            if waiter.lease and self.keeper:
+                self.keeper.withdraw(waiter.lease)
             if slept:
                 call.time_waited += (waited := clock.monotonic() - began)
                 self._reporter.waited(call.key, waited / SECOND, call.ticket is not None)
@@ -165,7 +210,12 @@ class Admission:
     ) -> Steps[Throttled | None]:
         """Admit the call, give up, or set the time at which to ask again and say why."""
         try:
+            if self.keeper:
+                ask = self._with_lease(ask, call, waiter)
             (answer,), now = yield from self._ask_afresh([ask], deadline, first)
+            if ask.lease:
+                self._note_lease(call, answer)
+                waiter.lease = ask.lease if ask.queues and not answer.ticket else None
             if answer.ticket:
                 call.terms, call.ticket, call.asked_at = ask.terms, answer.ticket, now
                 self._clock.busy(call)
@@ -184,7 +234,42 @@ class Admission:
         # Other processes can make room without telling us, and the wall clock can be set.
         watchful = self._shared or any(rule.on_wall_clock for rule in ask.terms.rules)
         waiter.until = now + (min(earliest, self._clock.poll_interval) if watchful else earliest)
+        if refusal.cause == "place":
+            waiter.until = self._poll_for_place(waiter, now, deadline)
         return refusal
+
+    def _with_lease(self, ask: Ask, call: Call, waiter: Waiter | None) -> Ask:
+        """A call that is nested, or is asking again, has its place's lease already."""
+        place = call.holder and (call.holder.first or call.holder)
+        if not (self.keeper and place and ask.terms.has_places) or place.lease:
+            return ask
+        id, queues = 0, False
+        if waiter and waiter.wanted_place_since is not None:
+            id, waiter.lease = waiter.lease.id if waiter.lease else 0, None
+            queues = self._clock.monotonic() - waiter.wanted_place_since >= _QUEUE_AFTER
+        return ask._replace(lease=self.keeper.begin(place, ask.terms, id), queues=queues)
+
+    def _note_lease(self, call: Call, answer: Answer) -> None:
+        assert self.keeper and call.holder
+        place = call.holder.first or call.holder
+        if answer.ticket:
+            self.keeper.granted(place)
+        else:
+            place.lease = None
+
+    def _poll_for_place(self, waiter: Waiter, now: int, deadline: int | None) -> int:
+        if waiter.wanted_place_since is None:
+            waiter.wanted_place_since = now
+        waiter.crowded_out = True
+        pause = min((now - waiter.wanted_place_since) // _PLACE_POLL_SHARE, _LONGEST_PLACE_POLL)
+        until = now + max(pause, len(self.lines.by_key) * SECOND // _PLACE_POLLS_PER_SECOND)
+        return until if deadline is None else min(until, deadline)
+
+    def _key_is_full(self, ask: Ask) -> bool:
+        return bool(self.places and self.places.full(ask.key, ask.terms)[0])
+
+    def _lacks_place(self, waiter: Waiter) -> bool:
+        return waiter is self.lines.shared.head() or (waiter.crowded_out and not waiter.shared_turn)
 
     def _ask_afresh(
         self, asks: Sequence[Ask], deadline: int | None, first: Sequence[Op] = ()
@@ -195,27 +280,29 @@ class Admission:
         admitted is then given back and asked for again, once.
         """
         asked_at = self._clock.monotonic()
-        answers = (yield self.by(deadline, [*first, *asks]))[len(first) :]
+        answers = (yield from self.tell(deadline, [*first, *asks]))[len(first) :]
         now = self._clock.monotonic()
         held = [(ask, got.ticket) for ask, got in zip(asks, answers, strict=True) if got.ticket]
         if not any(0 < ask.terms.margin < now - asked_at for ask, _ in held):
             return answers, asked_at
-        undo = [give_back(ask.key, ask.terms, ticket, ask.source) for ask, ticket in held]
-        return (yield self.by(deadline, [*undo, *asks]))[len(undo) :], now
+        undo: list[Op] = [give_back(ask.key, ask.terms, ticket, ask.source) for ask, ticket in held]
+        undo += [ask.lease._replace(length=0) for ask, _ in held if ask.lease]
+        return (yield from self.tell(deadline, [*undo, *asks]))[len(undo) :], now
 
     def _look(self, ask: Ask, now: int, deadline: int) -> Steps[None]:
         """Give up from the middle of a line, if time has run out or is certain to."""
-        (answer,) = yield self.by(deadline, [ask._replace(mode="look")])
+        ask = ask._replace(mode="look")
+        (answer,) = yield from self.tell(deadline, [ask])
         earliest = round(refusal_of(ask.key, ask.terms, answer).earliest * SECOND)
         if now >= deadline or now + earliest > deadline:
             raise self._refusal(ask, answer)
 
     def _refusal(self, ask: Ask, answer: Answer) -> Throttled:
-        if (refusal := refusal_of(ask.key, ask.terms, answer)).retry_after:
+        if (refusal := refusal_of(ask.key, ask.terms, self.with_places(ask, answer))).retry_after:
             return refusal
         # The limits have room, so a waiter or `concurrency` is in the way.
         ahead = self.lines.ahead(ask.key, True, source=ask.source)
         due = ahead.until if ahead and not ahead.giving_up else None
         delay = 0 if due is None else due - self._clock.monotonic()
         cause: Cause = "line" if ahead and not ahead.crowded_out else "place"
-        return Throttled(max(delay, _UNKNOWN_WAIT) / SECOND, ask.key, cause=cause)
+        return Throttled(max(delay, UNKNOWN_WAIT) / SECOND, ask.key, cause=cause)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ..limit import AUTO, MAX_COUNT, MAX_PERIOD, Limit
 from ..sources import Source
-from ..stores.contract import Amounts, Terms
-from ..windows import Rule, rule_for
+from ..stores.contract import Amounts, Rules, Terms
+from ..windows import rule_for
 
 Cost = int | Mapping[str, int]
 Estimate = Callable[[], Mapping[str, int]]
@@ -23,12 +23,16 @@ def terms_for(limits: Limits, overall: Limits, margin: int | None) -> Terms:
     return Terms(rules_of(limits, "limits", margin), rules_of(overall, "overall", margin), margin)
 
 
-def rules_of(given: Limits, argument: str, margin: int | None) -> list[Rule]:
+def rules_of(given: Limits, argument: str, margin: int | None) -> Rules:
+    return Rules(_limits_of(given, argument), lambda limit: rule_for(limit, margin))
+
+
+def _limits_of(given: Limits, argument: str) -> list[Limit]:
     if isinstance(given, str | Limit):
-        return [rule_for(Limit.parse(given) if isinstance(given, str) else given, margin)]
+        return [Limit.parse(given) if isinstance(given, str) else given]
     if not isinstance(given, Iterable) or isinstance(given, bytes):
         raise ValueError(f'{argument} takes limits such as "5/10s", not {given!r}.')
-    return [rule for each in given for rule in rules_of(each, argument, margin)]
+    return [limit for each in given for limit in _limits_of(each, argument)]
 
 
 def check_key(key: object) -> str:

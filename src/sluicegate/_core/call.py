@@ -9,7 +9,7 @@ from typing import Any
 from weakref import ref
 
 from ..sources import Source
-from ..stores.contract import Terms, Ticket
+from ..stores.contract import Lease, Terms, Ticket
 from .arguments import Cost, Estimate
 
 NEW, ASKING, TAKEN, HELD, ENDED = range(5)
@@ -22,10 +22,12 @@ Owner = Hashable
 class Holder(ref[Any]):
     """A share in a place. It refers weakly to something that lives as long as its caller does.
 
-    The first holder stands for the place itself, and lists those who came to share it.
+    The first holder stands for the place itself, and lists those who came to share it. In a
+    shared store the place has a `lease`, of the process `pid`, which is due a renewal at `renew_at`
+    once it has been granted.
     """
 
-    __slots__ = ("first", "key", "others", "over", "owner", "request")
+    __slots__ = ("first", "key", "lease", "others", "over", "owner", "pid", "renew_at", "request")
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     key: str
@@ -34,6 +36,9 @@ class Holder(ref[Any]):
     over: bool
     first: Holder | None
     others: list[Holder]
+    lease: Lease | None
+    pid: int
+    renew_at: float
 
     def sharers(self) -> list[Holder]:
         """All who hold its place now."""

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from ..clock import Alarm, Clock
 from ..errors import StoreUnavailable
 from ..sources import Source
-from ..stores.contract import Amend, Answer, Ask, Op, Store, Terms, Ticket
+from ..stores.contract import Amend, Answer, Ask, Lease, Op, Store, Terms, Ticket
 from .call import running_loop
 from .lines import Waiter
 from .store_batcher import StoreBatcher, Trip
@@ -80,12 +80,12 @@ class Driver:
         finally:
             steps.close()
 
-    def post(self, ops: Sequence[Amend]) -> None:
+    def post(self, ops: Sequence[Amend | Lease]) -> None:
         """Amend without waiting for the store. If that is lost, callers are only slower."""
 
         def tell(_: object = None) -> None:
             for op in ops:
-                if op.refunds:
+                if isinstance(op, Amend) and op.refunds:
                     self._on_refund(op.key)
 
         if ops and self._store.shared:
@@ -139,13 +139,12 @@ class Driver:
 
     def _undo(self, trip: Trip) -> None:
         """Give back what was granted to a caller who has left. Either side may find that out."""
-        self.post(
-            [
-                give_back(op.key, op.terms, answer.ticket, op.source)
-                for op, answer in zip(trip.ops, trip.claim(), strict=False)
-                if isinstance(op, Ask) and op.mode != "owe" and answer.ticket
-            ]
-        )
+        undo: list[Amend | Lease] = []
+        for op, answer in zip(trip.ops, trip.claim(), strict=False):
+            if isinstance(op, Ask) and op.mode != "owe" and answer.ticket:
+                undo.append(give_back(op.key, op.terms, answer.ticket, op.source))
+                undo += [op.lease._replace(length=0)] if op.lease else []
+        self.post(undo)
 
 
 def give_back(key: str, terms: Terms, ticket: Ticket, source: Source | None) -> Amend:

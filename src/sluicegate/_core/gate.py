@@ -13,18 +13,33 @@ from ..errors import StoreUnavailable, Throttled
 from ..replies import Advice
 from ..results import Status
 from ..sources import Source
-from ..stores.contract import Amend, Amounts, Ask, Pause, Restart, Resume, Store, Terms, Ticket
+from ..stores.contract import (
+    Amend,
+    Amounts,
+    Ask,
+    Pause,
+    Restart,
+    Resume,
+    Rules,
+    Store,
+    Terms,
+    Ticket,
+)
 from ..stores.memory import copied_error
-from ..windows import Rule
-from . import deadlocks
 from .admission import Admission
 from .arguments import ONE, Cost, Limits, check_key, estimated, micros, price, rules_of
 from .call import ASKING, ENDED, HELD, NEW, TAKEN, Call, current_owner, current_task, running_loop
 from .driver import Steps
 from .feedback import Feedback
+from .in_flight import deadlocks
 from .margin import AutoMargin
 from .reporter import DEBUG, Reporter
 from .status import status_of
+
+_ALLOW_AT_ONCE = (
+    'allow() cannot tell when a call ends, so it cannot keep to a limit "at once", and there is no '
+    'other. Use "with throttle.permit(wait=0)" around the call, or throttle.run().'
+)
 
 
 class Gate:
@@ -50,14 +65,13 @@ class Gate:
         self._store.set_default_terms(terms)
         self._shared = self._store.shared
         self._finishes_at_once = not (self._shared or auto_margin)
-        self._counts_calls = bool(concurrency) or clock.fake
         self._start_in_process()
         _forks.in_child[self] = Gate._start_in_process
 
     def _start_in_process(self) -> None:
         """Make all that has a lock or a thread, which a forked child cannot take over."""
-        self._admission = Admission(self._store, self.clock, self.concurrency, self.reporter)
-        self.places = self._admission.places
+        self._admission = Admission(self._store, self.clock, self.reporter)
+        self._count_places(self.terms, *self.key_terms.values())
         self._inside: object = None
         self._inside_key = ""
         self._lines, self._driver = self._admission.lines, self._admission.driver
@@ -66,13 +80,21 @@ class Gate:
         self._feedback = Feedback(self.follow_quota, self.clock, self._lines, self.reporter)
         self._changing = threading.RLock()
 
+    def _count_places(self, *terms: Terms) -> None:
+        if (at_once := any(each.has_places for each in terms)) or self.concurrency:
+            self._admission.count_places(self.concurrency, at_once)
+        self.places = self._admission.places
+        self._counts_calls = bool(self.places) or self.clock.fake
+
     def terms_of(self, key: str) -> Terms:
         return self.key_terms.get(check_key(key), self.terms)
 
     def allow(self, key: str, cost: Cost) -> bool:
         terms = self.terms if type(key) is str and not self.key_terms else self.terms_of(key)
         amounts = (cost is ONE and terms.unit) or price(cost, terms)
-        behind = self._waiting and self._lines.ahead(key, bool(terms.overall))
+        if not terms.rules:
+            raise ValueError(_ALLOW_AT_ONCE)
+        behind = self._waiting and self._lines.ahead(key, terms.has_overall)
         if behind or self._store.admit(key, terms, amounts, False) is None:
             self.reporter.refused(key, None, DEBUG)
             return False
@@ -84,8 +106,10 @@ class Gate:
         if not self._shared:
             return self.allow(key, cost)
         terms = self.terms_of(key)
+        if not terms.rules:
+            raise ValueError(_ALLOW_AT_ONCE)
         ask = Ask(key, terms, price(cost, terms), "spend")
-        behind = self._lines.ahead(key, bool(terms.overall))
+        behind = self._lines.ahead(key, terms.has_overall)
         if behind or (await self._driver.apply([ask]))[0].ticket is None:
             self.reporter.refused(key, None, DEBUG)
             return False
@@ -118,7 +142,7 @@ class Gate:
         terms = self.terms_of(key) if self.key_terms else self.terms
         amounts = (call.cost is ONE and terms.unit) or price(call.cost, terms)
         try:
-            free = not self._counts_calls or self._admission.acquire(call)
+            free = not self._counts_calls or self._admission.acquire(call, terms)
             if free and (ticket := self._store.admit(key, terms, amounts, True, call.source)):
                 call.stage, call.terms, call.ticket = HELD, terms, ticket
                 call.asked_at = ticket[0]
@@ -184,7 +208,7 @@ class Gate:
         return self._lines.count
 
     def check_deadlock(self) -> None:
-        deadlocks.check_loop(self._lines, self.places, None)
+        deadlocks.check_loop(self._lines, self.places, None, self.terms)
 
     def end(self, call: Call, returned: bool, wait: bool) -> Steps[None] | None:
         """End the call at once, or return the steps that will."""
@@ -202,6 +226,8 @@ class Gate:
                 call.ticket, call.posted = None, ticket
                 self._driver.post([self._amendment(call, ticket, {}, True)])
         if self._counts_calls:
+            if wait and self._shared and self._admission.end_lease(call):
+                return self._tell_and_end(call)
             self._admission.release(call)
         return None
 
@@ -231,9 +257,13 @@ class Gate:
         for key in keys:
             terms = self.terms_of(key)
             asks.append(Ask(key, terms, price(cost, terms, unnamed=1), "look", source))
-        answers = (yield asks) if asks else []
+        if self.places:
+            self.places.reclaim()
+        answers = yield from self._admission.tell(None, asks)
         return [
-            status_of(ask.terms, answer, self._lines.waiting(ask.key))
+            status_of(
+                ask.terms, self._admission.with_places(ask, answer), self._lines.waiting(ask.key)
+            )
             for ask, answer in zip(asks, answers, strict=True)
         ]
 
@@ -264,8 +294,8 @@ class Gate:
         with self._changing:
             shared = self.terms.overall if overall is None else rules_of(overall, "overall", margin)
             if key is None:
-                self._set_terms(own or self.terms.own, shared)
-            elif own:
+                self._set_terms(own if own.limits else self.terms.own, shared)
+            elif own.limits:
                 self.key_terms[key] = self._terms_for(own, shared)
             else:
                 self.key_terms.pop(key, None)
@@ -288,12 +318,13 @@ class Gate:
             call.cost = estimated(call.estimate, terms)
         return Ask(call.key, terms, price(call.cost, terms), "hold", call.source)
 
-    def _terms_for(self, own: list[Rule], overall: list[Rule]) -> Terms:
+    def _terms_for(self, own: Rules, overall: Rules) -> Terms:
         if self.auto_margin:
             own, overall = self.auto_margin.narrowed(own), self.auto_margin.narrowed(overall)
-        return Terms(own, overall, self.terms.stated_margin)
+        self._count_places(terms := Terms(own, overall, self.terms.stated_margin))
+        return terms
 
-    def _set_terms(self, own: list[Rule], overall: list[Rule]) -> None:
+    def _set_terms(self, own: Rules, overall: Rules) -> None:
         self.terms = self._terms_for(own, overall)
         self._store.set_default_terms(self.terms)
         for key, terms in self.key_terms.items():
@@ -335,9 +366,20 @@ class Gate:
         self, call: Call, refunds: Amounts, returned: bool, unsent: bool = False
     ) -> Steps[None]:
         try:
+            self._admission.end_lease(call)
             yield from self._amend(call, refunds, returned, unsent)
         finally:
             self._admission.release(call)
+
+    def _tell_and_end(self, call: Call) -> Steps[None]:
+        try:
+            with suppress(StoreUnavailable):
+                yield from self._admission.tell(self._deadline(call), [])
+        finally:
+            self._admission.release(call)
+
+    def _deadline(self, call: Call) -> int | None:
+        return None if call.wait is None else self.clock.monotonic()
 
     def _amend(
         self, call: Call, refunds: Amounts, returned: bool, unsent: bool = False
@@ -347,8 +389,7 @@ class Gate:
         if ticket:
             with suppress(StoreUnavailable):
                 amend = self._amendment(call, ticket, refunds, returned, unsent)
-                deadline = None if call.wait is None else self.clock.monotonic()
-                (answer,) = yield self._admission.by(deadline, [amend])
+                (answer,) = yield from self._admission.tell(self._deadline(call), [amend])
                 call.ticket = answer.ticket
             if refunds:
                 self._lines.wake_heads(call.key)

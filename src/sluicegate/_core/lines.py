@@ -12,6 +12,7 @@ from itertools import count, takewhile
 
 from ..clock import Alarm, Clock
 from ..sources import Source
+from ..stores.contract import Lease, Terms
 from .call import Call, running_loop
 
 Rank = tuple[bool, int]
@@ -27,6 +28,9 @@ class Waiter(Alarm):
     wants_quota = False
     left = False
     shared_turn = 0
+    lease: Lease | None = None  # the one that it was refused, which may have a turn in the store
+    terms: Terms | None = None
+    wanted_place_since: int | None = None
 
     def __init__(self, clock: Clock, awaited: bool, call: Call, in_flight: bool) -> None:
         super().__init__(clock, running_loop() if awaited else None)
@@ -111,7 +115,9 @@ class Lines:
                 self._asides.setdefault(waiter.key, set()).add(name)
                 self.join(waiter, stalled=True)
 
-    def turn(self, waiter: Waiter, acquire: Callable[[], bool]) -> bool:
+    def turn(
+        self, waiter: Waiter, acquire: Callable[[], bool], key_is_full: Callable[[], bool]
+    ) -> bool:
         """Whether the waiter may ask the store now: it is first, and can `acquire` a place."""
         with self._lock:
             if waiter.line == waiter.key and (source := waiter.source) and self._asides:
@@ -121,6 +127,7 @@ class Lines:
             line = self.by_key[waiter.line]
             if self._head(line) is not waiter:
                 return False
+            waiter.crowded_out = False
             if waiter.in_flight or (not self.shared and acquire()):
                 return True
             # Before it tries, since whoever frees a place looks for it there without the lock.
@@ -129,6 +136,9 @@ class Lines:
             if self._head(self.shared) is waiter and acquire():
                 waiter.crowded_out = False
                 return True
+            if key_is_full():  # so it holds up no other key
+                self._leave_shared(waiter, None)
+                waiter.shared_turn = 0
             line.stalled = True
             return False
 
@@ -153,10 +163,11 @@ class Lines:
             heads += [self._head(self.shared)] if shared else []
             return next((head for head in heads if head and head.rank <= (True, -priority)), None)
 
-    def wake_for_place(self) -> None:
+    def wake_for_place(self, key: str) -> None:
         """A place is free. This takes no lock, so a finalizer may call it."""
-        if (head := self.shared.head()) and head.crowded_out:
-            head.wake()
+        for line in (self.shared, *self._lines_of(key)):
+            if (head := line.head()) and head.crowded_out:
+                head.wake()
 
     def wake_heads(self, key: str) -> None:
         """Something was given back to `key`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..stores.contract import Terms
+from ..stores.contract import Rules, Terms
 from ..windows import FOREVER, SECOND, Rule, rule_for
 
 _NARROWER = 0.7
@@ -28,8 +28,8 @@ class AutoMargin:
         self._recent = self._before = FOREVER, 0  # the quickest call's time, and the slowest's
         self._recent_since = 0
 
-    def narrowed(self, rules: list[Rule]) -> list[Rule]:
-        return [self._narrowed(rule_for(rule.limit, None)) for rule in rules]
+    def narrowed(self, rules: Rules) -> Rules:
+        return Rules(rules.limits, lambda limit: self._narrowed(rule_for(limit, None)))
 
     def returned(self, terms: Terms, began: int, now: int) -> int:
         """Take note of a call. Returns how much of its time every call takes."""

@@ -75,8 +75,9 @@ def _contests(
     status: Status, line: Load, budget: Load, lines: int
 ) -> Iterator[tuple[Sequence[LimitStatus], Load, int]]:
     """Limits, the load that waits on them, and the message's place in that load."""
-    yield [state for state in status.limits if not state.overall], line, line.count
-    if overall := [state for state in status.limits if state.overall]:
+    limits = [state for state in status.limits if not state.limit.at_once]
+    yield [state for state in limits if not state.overall], line, line.count
+    if overall := [state for state in limits if state.overall]:
         yield overall, budget, min(budget.count, line.count * max(lines, 1))
 
 

@@ -1,11 +1,12 @@
 """What a throttle asks of a store, and what a store answers. Times are in microseconds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from ..limit import Limit
 from ..sources import Source
-from ..windows import SECOND, Auto, Rule
+from ..windows import FOREVER, SECOND, Auto, Rule
 
 Amounts = Mapping[str, int]
 """A cost, by measure. The entry "" is what limits with no measure are charged."""
@@ -17,6 +18,16 @@ SPENT: Ticket = 0, {}, {}, {}
 """The ticket of a call that will never be amended."""
 
 
+class Rules(list[Rule]):
+    """The rules of those `limits` that have a window. `at_once` is the tightest of the others."""
+
+    def __init__(self, limits: Iterable[Limit], rule_for: Callable[[Limit], Rule]) -> None:
+        self.limits = tuple(limits)
+        super().__init__(rule_for(limit) for limit in self.limits if not limit.at_once)
+        in_flight = (limit for limit in self.limits if limit.at_once)
+        self.at_once = min(in_flight, key=lambda limit: limit.max_requests, default=None)
+
+
 class Terms:
     """The limits that one key is held to: its own, and those that it shares with all keys.
 
@@ -25,36 +36,54 @@ class Terms:
     Such a number is charged to the `plain_measures`, and `unit` is what a cost of 1 comes to.
     """
 
-    def __init__(self, own: list[Rule], overall: list[Rule], stated_margin: int | None) -> None:
+    def __init__(self, own: Rules, overall: Rules, stated_margin: int | None) -> None:
         self.own = own
         self.overall = overall
         self.stated_margin = stated_margin
         self.rules = rules = own + overall
-        if not rules:
+        if not (own.limits or overall.limits):
             raise ValueError('A throttle needs at least one limit, such as Throttle("5/10s").')
         self.margin = min((rule.margin for rule in rules if rule.margin), default=0)
-        self.hold = max(rule.hold for rule in rules)
+        self.hold = max((rule.hold for rule in rules), default=0)
+        self.has_overall = bool(overall.limits)
+        self.has_places = bool(own.at_once or overall.at_once)
+        self.most_at_once = [e.at_once.capacity if e.at_once else FOREVER for e in (own, overall)]
         self.learns = any(isinstance(rule, Auto) for rule in rules)
         # A lone limit that needs nothing but its state and the store's time.
         lone = len(own) == len(rules) == 1 and not (own[0].on_wall_clock or self.learns)
         self.only = own[0] if lone else None
-        self.largest_count = min(0 if rule.measure else rule.capacity for rule in rules)
+        self.largest_count = min((0 if r.measure else r.capacity for r in rules), default=0)
         self.plain_measures = {"", *(rule.measure for rule in rules if rule.limit.counts_calls)}
         plain = all(rule.limit.counts_calls for rule in rules)
         self.unit = dict.fromkeys(self.plain_measures, 1) if plain else None
-        self.longest_period = max(rule.period for rule in rules)
+        self.longest_period = max((rule.period for rule in rules), default=0)
         least = 60 * SECOND if self.learns else SECOND
         self.sweep_interval = min(max(self.longest_period, least), 3600 * SECOND)
 
 
+class Lease(NamedTuple):
+    """A place under the limits "at once". As an op, it lasts `length` from now: 0 ends it."""
+
+    key: str
+    terms: Terms
+    id: int
+    length: int
+
+
 class Ask(NamedTuple):
-    """Spend if all limits agree ("hold": for a wrapped call), "owe" regardless, or just "look"."""
+    """Spend if all limits agree ("hold": for a wrapped call), "owe" regardless, or just "look".
+
+    Only a call that asks for a `lease` is held to the limits "at once". If it `queues`, being
+    refused a place gives it a turn at the next.
+    """
 
     key: str
     terms: Terms
     amounts: Amounts
     mode: Literal["spend", "hold", "owe", "look"]
     source: Source | None = None
+    lease: Lease | None = None
+    queues: bool = False
 
 
 class Amend(NamedTuple):
@@ -130,7 +159,7 @@ class Restart:
     key = None
 
 
-Op = Ask | Amend | Pause | Resume | Report | Restart
+Op = Ask | Amend | Lease | Pause | Resume | Report | Restart
 
 
 class Reading(NamedTuple):
@@ -160,12 +189,14 @@ class Answer(NamedTuple):
 
     `quotas` are those that bind the call. A report is answered as a look would be after it,
     with the quotas that are new or have a new limit, and the gap that each "auto" had before.
+    `leases` are how many are ahead of the call, under its key and overall.
     """
 
     ticket: Ticket | None = None
     readings: Sequence[Reading] = ()
     paused: int = 0
     quotas: Sequence[QuotaReading] = ()
+    leases: Sequence[int] = (0, 0)
     new_quotas: Sequence[str] = ()
     gaps_before: Sequence[int] = ()
 

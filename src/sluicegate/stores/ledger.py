@@ -11,11 +11,13 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from ..windows import FOREVER, LONG_AGO, SECOND, Auto, Rule, Sliding, State, rule_of
+from . import leases
 from .contract import (
     Amend,
     Amounts,
     Answer,
     Ask,
+    Lease,
     Marks,
     Op,
     Pause,
@@ -37,7 +39,10 @@ _NONE: Mapping[str, int] = {}  # one for all records, to save their memory
 class Record:
     """It keeps a rule for each state, for as long as callers state the same limits to it."""
 
-    __slots__ = ("heard", "lapses", "paused_until", "rules", "stated", "states", "unstated_since")
+    __slots__ = (
+        *("heard", "lapses", "leases", "paused_until"),
+        *("rules", "stated", "states", "unstated_since"),
+    )
 
     def __init__(
         self,
@@ -45,11 +50,13 @@ class Record:
         unstated_since: Mapping[str, int] = _NONE,
         paused_until: int = LONG_AGO,
         heard: Heard | None = None,
+        leases: leases.Leases | None = None,
     ) -> None:
         self.states = states
         self.unstated_since = unstated_since
         self.paused_until = paused_until
         self.heard = heard
+        self.leases = leases  # replaced and never changed, so a copy can share them
         self.stated: Sequence[Rule] = ()
         self.rules: Sequence[Rule] = ()
         self.lapses = LONG_AGO  # when the first unstated limit is dropped
@@ -57,11 +64,13 @@ class Record:
     def copy(self) -> Self:
         states = {state_key: state[:] for state_key, state in self.states.items()}
         heard = self.heard and self.heard.copy()
-        return type(self)(states, self.unstated_since, self.paused_until, heard)
+        return type(self)(states, self.unstated_since, self.paused_until, heard, self.leases)
 
     def expires(self, skew: int = 0) -> int:
         """When the record can be forgotten."""
         latest = max(self.paused_until, self.heard.expires()) if self.heard else self.paused_until
+        if self.leases:
+            latest = max(latest, *self.leases.values())
         for state_key, state in self.states.items():
             rule = rule_of(state_key, None)
             latest = max(latest, rule.expires(state) - (skew if rule.on_wall_clock else 0))
@@ -73,6 +82,7 @@ class Record:
             rule_of(state_key, margin).rewind(state, now, by)
         for quota in self.heard.quotas if self.heard else ():
             quota.rewind(by)
+        self.leases = self.leases and {id: until - by for id, until in self.leases.items()}
 
 
 class SharedRecord(Record):
@@ -93,6 +103,8 @@ def apply(op: Op, own: Record, shared: SharedRecord, now: int, skew: int = 0) ->
     """`own` is the record of `op.key`, or `shared` for no key. The wall clock is `now + skew`."""
     if isinstance(op, Amend):
         return _amend(op, own, shared, now, skew)
+    if isinstance(op, Lease):
+        return _renew(op, own, shared, now)
     if isinstance(op, Ask) and op.mode == "look":
         own, shared = own.copy(), shared.copy()
     if own is not shared and (own.heard or own.paused_until > now):
@@ -154,12 +166,16 @@ def finish(record: Record, marks: Marks, amounts: Amounts, now: int, spent_at: i
 
 
 def _ask(op: Ask, own: Record, shared: SharedRecord, now: int, skew: int) -> Answer:
-    _, terms, amounts, mode, source = op
+    _, terms, amounts, mode, source, lease, _ = op
     room = has_room(own, shared, terms, amounts, now, skew)
     if mode == "owe":
         return Answer(charge(own, shared, amounts, False, now, skew))
     quotas = own.heard.read(source, amounts, now) if own.heard else []
-    if room and mode != "look" and not any(quota.delay for quota in quotas):
+    room = room and mode != "look" and not (quotas and any(quota.delay for quota in quotas))
+    ahead: Sequence[int] = 0, 0
+    if terms.has_places and (lease or mode == "look"):
+        room, ahead = _take_place(op, own, shared, now, room)
+    if room:
         for quota in own.heard.binding(source) if own.heard else ():
             quota.spend(now, quota.cost(amounts), mode == "hold")
         return Answer(charge(own, shared, amounts, mode == "hold", now, skew))
@@ -168,9 +184,46 @@ def _ask(op: Ask, own: Record, shared: SharedRecord, now: int, skew: int) -> Ans
         for record, stated in ((own, terms.own), (shared, terms.overall))
         for rule in stated
     ]
-    return Answer(
-        None, readings, max(own.paused_until, shared.paused_until, now) - now, quotas or ()
-    )
+    paused = max(own.paused_until, shared.paused_until, now) - now
+    return Answer(None, readings, paused, quotas or (), ahead)
+
+
+def _take_place(
+    op: Ask, own: Record, shared: SharedRecord, now: int, room: bool
+) -> tuple[bool, Sequence[int]]:
+    """Whether the call has `room` and a place too, and how many leases are ahead of its own."""
+    terms, lease = op.terms, op.lease
+    of_key = leases.live(own.leases, now) if terms.own.at_once else {}
+    of_all = leases.live(shared.leases, now) if terms.overall.at_once else {}
+    id = lease.id if lease else 0
+    ahead = leases.ahead(of_key, id), leases.ahead(of_all, id)
+    if not lease:
+        return False, ahead
+    key_is_full, all_are_full = ahead[0] >= terms.most_at_once[0], ahead[1] >= terms.most_at_once[1]
+    if room := room and not (key_is_full or all_are_full):
+        of_key[id] = of_all[id] = now + lease.length
+    elif op.queues and (key_is_full or all_are_full):
+        leases.keep_turn(of_key, id, now)
+        if key_is_full:  # it must not keep a place from other keys meanwhile
+            of_all.pop(id, None)
+        else:
+            leases.keep_turn(of_all, id, now)
+    if terms.own.at_once:
+        own.leases = of_key
+    if terms.overall.at_once:
+        shared.leases = of_all
+    return room, ahead
+
+
+def _renew(op: Lease, own: Record, shared: SharedRecord, now: int) -> Answer:
+    counts = []
+    for record, stated in (own, op.terms.own), (shared, op.terms.overall):
+        if stated.at_once:
+            record.leases = leases.live(
+                leases.renewed(record.leases or {}, op.id, now + op.length), now
+            )
+        counts.append(len(record.leases or ()) if stated.at_once else 0)
+    return Answer(leases=tuple(counts))
 
 
 def _read(rule: Rule, state: State, now: int, cost: int) -> Reading:

@@ -9,7 +9,7 @@ from aiohttp import web
 from tests.relay.proxy.conftest import callers, connect, head, raw, serving
 from tests.support.relay import until
 
-ONE_AT_A_TIME = "1000/s"
+ONE_AT_A_TIME = '["1000/s", "1 at once"]'
 
 
 class Streamer:
@@ -49,6 +49,17 @@ async def nothing_is_left_open(relay):
     await until(lambda: not callers(relay).in_flight)
     assert (await relay.request("GET", "/proxies/p/ok")).body == b"ok"
     assert relay.relay.buffers.used == 0
+
+
+async def test_a_stream_keeps_its_place_until_it_ends_even_across_a_reload(start):
+    async with serving(streamer := Streamer()) as url, start(ONE_AT_A_TIME, url=url) as relay:
+        answer = await begun(relay)
+        assert await relay.reload(relay.text + 'wait = "50ms"')
+        assert (await relay.request("GET", "/proxies/p/ok")).status == 429
+        streamer.then.put_nowait("end")
+        assert await answer.read() == b"last"
+        assert await relay.reload(relay.text.replace("50ms", "9s"))
+        await nothing_is_left_open(relay)
 
 
 async def test_a_stream_outlasts_a_reload(start):

@@ -133,6 +133,10 @@ def slowed(
         opens = max(now + state.retry_after, due_at if state.remaining else now)
         text = f"is at {pace(state.rate)} for now" if state.rate else "is spent"
         return _until("limit", f"The {which} {text}. The next slot opens in", opens, now)
+    if full := [s for s in status.limits if s.limit.at_once and not s.remaining] if status else []:
+        which = f"overall limit {full[0].limit}" if full[0].overall else f"limit {full[0].limit}"
+        text = f"The {which}{'' if full[0].overall else for_key} is reached."
+        return Waiting(reason="turn", text=f"{text} The next leaves when a request ends.")
     if due_at > now and line.gathering:
         return _until(
             "batch", f"The next batch{for_key} is not full. It leaves at the latest in", due_at, now
@@ -179,7 +183,7 @@ def _binds(state: LimitStatus, line: Line) -> bool:
     cost = line.load.cost(state.limit.measure)
     each = cost / max(line.load.count, 1)
     nearly_spent = state.remaining <= max(state.limit.capacity // 10, each)
-    return nearly_spent and state.remaining < cost
+    return nearly_spent and state.remaining < cost and not state.limit.at_once
 
 
 def _cut(text: str) -> str:

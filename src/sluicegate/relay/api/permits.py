@@ -16,6 +16,7 @@ from aiohttp import web
 from pydantic import Field, TypeAdapter
 
 from ... import Permit, Throttle
+from ...permit import KeptPlace
 from ...replies import read_reply
 from ...sources import Source, source_of
 from ..callers import LiveBudget
@@ -27,6 +28,7 @@ from .bodies import Body, Buffers
 from .hang_ups import HangUps
 
 LONGEST_WAIT = 300
+LEASE, LONGEST_LEASE = 30, 3600
 _LARGEST_REQUEST = 64 * 2**10
 _LARGEST_REPORT = 2**20
 _NONCE, _CHECK = 6, 6
@@ -45,25 +47,32 @@ class Permits:
         self._buffers = buffers
         self._hang_ups = hang_ups
         self._held: dict[str, Permit] = {}  # until a report, or until that could shorten no hold
+        self._places: dict[str, tuple[KeptPlace, asyncio.TimerHandle]] = {}  # until a report
 
     async def take(self, request: web.Request) -> web.Response:
         """POST /budgets/NAME/permits"""
         (budget, throttle, callers), fields = await self._read(
-            request, _LARGEST_REQUEST, "key", "cost", "wait", "url", "method", "headers"
+            request, _LARGEST_REQUEST, "key", "cost", "wait", "lease", "url", "method", "headers"
         )
         key, cost, wait = fields.get("key", ""), fields.get("cost", 1), fields.get("wait", 0)
         valid_key(key)
         if type(wait) not in (int, float) or not 0 <= wait <= LONGEST_WAIT:
             raise Refusal(422, f"wait: must be a number of seconds from 0 to {LONGEST_WAIT}.")
         source = _source(fields)
+        if type(lease := fields.get("lease", LEASE)) not in (int, float) or not (
+            0 < lease <= LONGEST_LEASE
+        ):
+            raise Refusal(422, f"lease: must be a number of seconds above 0, to {LONGEST_LEASE}.")
         with self._hang_ups.cancelling(request):
             permit = await callers.admit(throttle, key, cost, wait, source=source)
 
         id = _new_id(budget, permit)
         self._held[id] = permit
-        asyncio.get_running_loop().call_later(
-            max(permit.margin, _LEAST_KEPT), self._release, id, False
-        )
+        loop = asyncio.get_running_loop()
+        loop.call_later(max(permit.margin, _LEAST_KEPT), self._release, id, False)
+        if permit.terms.has_places and (place := permit.keep_place()):
+            place.disown()
+            self._places[id] = place, loop.call_later(lease, self._free, id)
         return web.json_response({"id": id, "margin": _margin_left(permit)})
 
     async def report(self, request: web.Request) -> web.Response:
@@ -82,6 +91,7 @@ class Permits:
             callers.count("refusals")
         paused = await throttle.aobey(advice, permit=permit)
         self._release(id, True)
+        self._free(id)
         return web.json_response({"paused": paused})
 
     async def _read(
@@ -103,6 +113,13 @@ class Permits:
     def _release(self, id: str, returned: bool) -> None:
         if permit := self._held.pop(id, None):
             permit.release(returned=returned, wait=False)
+
+    def _free(self, id: str) -> None:
+        if kept := self._places.pop(id, None):
+            place, timer = kept
+            timer.cancel()
+            place.release()
+            self._release(id, False)
 
 
 def _headers(fields: Mapping[str, Any]) -> list[tuple[str, str]]:

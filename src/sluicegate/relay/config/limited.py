@@ -65,6 +65,8 @@ class Spender(LimitedTable):
 
     def check_cost(self, limit: Limit) -> None:
         """Raises ValueError if its requests could not be charged to `limit`."""
+        if limit.at_once:
+            return  # a request takes one place, whatever it costs
         if isinstance(self.cost, dict) and limit.measure in self.cost:
             amount = self.cost[limit.measure]
         elif limit.counts_calls:

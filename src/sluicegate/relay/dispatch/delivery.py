@@ -63,7 +63,7 @@ class Delivery:
             await self.permit.acancel()
             return None
         except asyncio.CancelledError:
-            self.permit.release(returned=False)
+            self.permit.release(returned=False, wait=False)
             raise
         except Exception as error:
             log.exception("A delivery failed.", extra={"flow": self.head.flow})

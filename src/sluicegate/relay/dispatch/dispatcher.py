@@ -168,7 +168,7 @@ class Dispatcher:
                 ended = Ended(delivery.claims, result, rules_of(live.flow))
             if result and result.sent:
                 self._apply_pause(delivery.permit, result.advice)
-            else:
+            if not (result and result.sent) or delivery.permit.terms.has_places:
                 self._pending.refunds |= {(name, key) for name in self._flows}
         except Exception:
             log.exception("Could not act on a reply.", extra={"flow": delivery.head.flow})

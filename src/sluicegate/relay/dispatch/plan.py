@@ -13,6 +13,7 @@ from ...sources import Source
 from ..queue import Cut, Due, Head
 
 _SHORTEST_WAIT = 0.0005
+_PLACE_WAIT = 0.1  # for one that another program has: the end of a delivery wakes the line
 # Room under an overall limit can come early, when another program gives a permit back.
 _LONGEST_OVERALL_WAIT = 1.0
 _HEAD_START = 0.05  # for a higher priority, over a flow that wakes at the same time
@@ -151,7 +152,9 @@ def plan(turns: Turns, offered: Offer, answers: Sequence[object], now: float) ->
         # A quota holds up only the flows of its source.
         line = (head.key, offered.sources.get(head.flow)) if answer.cause == "quota" else head.key
         if line not in refused:
-            seconds = max(answer.earliest, _SHORTEST_WAIT)
+            seconds = max(
+                answer.earliest, _PLACE_WAIT if answer.cause == "place" else _SHORTEST_WAIT
+            )
             if answer.overall:
                 # Its line is not deferred, so this head is the first to be offered next time.
                 first, overall_wait = head, min(seconds, _LONGEST_OVERALL_WAIT)

@@ -17,6 +17,7 @@ from ..contract import (
     Amounts,
     Answer,
     Ask,
+    Lease,
     Op,
     Pause,
     QuotaReading,
@@ -35,7 +36,17 @@ def _source(*names: str) -> bytes:
 
 
 _DECIDE = _source(
-    "fast_path", "request", "log", "windows", "bucket", "auto", "quotas", "ledger", "records", "run"
+    "fast_path",
+    "request",
+    "log",
+    "windows",
+    "bucket",
+    "auto",
+    "quotas",
+    "leases",
+    "ledger",
+    "records",
+    "run",
 )
 _DECIDE_SHA = hashlib.sha1(_DECIDE, usedforsecurity=False).hexdigest().encode()
 SCRIPTS = {_DECIDE_SHA: _DECIDE}
@@ -101,7 +112,12 @@ class Script:
             if type(rule) is Calendar:
                 self._calendars.add(rule.state_key)
         margin = False if terms.stated_margin is None else terms.stated_margin
-        text = self._terms[terms] = _json([margin, _rules(terms.own), _rules(terms.overall)])
+        stated = [margin, _rules(terms.own), _rules(terms.overall)]
+        if terms.has_places:
+            stated.append(
+                [e.at_once.capacity if e.at_once else False for e in (terms.own, terms.overall)]
+            )
+        text = self._terms[terms] = _json(stated)
         return text
 
 
@@ -116,18 +132,24 @@ def answer_to(op: Op | ShardOp, now: int, reply: Any) -> Any:
     if isinstance(op, Ask | Report):
         if isinstance(reply[0], dict):
             return Answer((now, op.amounts, reply[0], reply[1]))
-        paused, readings, quotas, *news = reply
+        paused, readings, quotas, leases, *news = reply
         its_quotas = [QuotaReading(*each) for each in quotas] or ()
-        return Answer(None, [Reading(*each) for each in readings], paused, its_quotas, *news)
+        its_readings = [Reading(*each) for each in readings]
+        return Answer(None, its_readings, paused, its_quotas, tuple(leases), *news)
     if isinstance(op, Amend):
         return Answer((op.ticket[0], op.left(), reply[0], reply[1]))
+    if isinstance(op, Lease):
+        return Answer(leases=tuple(reply))
     return reply if isinstance(op, ShardOp) else Answer()
 
 
 def _listed(op: Op | ShardOp, key: int, terms: dict[Terms, int]) -> tuple[object, ...]:
     if isinstance(op, Ask):
         stated = terms.setdefault(op.terms, len(terms) + 1)
-        return "ask", key, stated, op.amounts, op.mode, op.source or False
+        lease = [(op.lease.id, op.lease.length, op.queues)] if op.lease else []
+        return "ask", key, stated, op.amounts, op.mode, op.source or False, *lease
+    if isinstance(op, Lease):
+        return "lease", key, terms.setdefault(op.terms, len(terms) + 1), op.id, op.length
     if isinstance(op, Amend):
         stated, left = terms.setdefault(op.terms, len(terms) + 1), op.returned and op.left()
         at, amounts, *marks = op.ticket

@@ -17,7 +17,7 @@ from urllib.parse import quote
 from ...clock import Clock
 from ...errors import StoreUnavailable
 from ...sources import Source
-from ..contract import SPENT, Amend, Amounts, Answer, Ask, Op, Report, Store, Terms, Ticket
+from ..contract import SPENT, Amend, Amounts, Answer, Ask, Lease, Op, Report, Store, Terms, Ticket
 from ..sql.rows import check_format, row_key
 from .link import Link
 from .script import ADOPT, SCRIPTS, Placement, Script, ShardOp, answer_to, fit_fast_path
@@ -76,7 +76,7 @@ class RedisStore(Store):
 
     def _place(self, ops: Sequence[Op]) -> list[Answer]:
         if self._bound or any(
-            isinstance(op, Ask | Amend | Report) and op.terms.overall for op in ops
+            isinstance(op, Ask | Amend | Lease | Report) and op.terms.has_overall for op in ops
         ):
             self._bound = True
             return self._run([(self._home, ops, {"bound": True})])[0]

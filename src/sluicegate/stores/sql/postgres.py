@@ -13,7 +13,7 @@ from psycopg.sql import quote
 from ..._db.locking import within
 from ..._db.postgres import Connection, PostgresLink
 from ...clock import Clock
-from ..contract import Amend, Answer, Op, Report
+from ..contract import Amend, Answer, Lease, Op, Report
 from . import rows
 from .carry import SqlStore, Table
 
@@ -71,7 +71,8 @@ class PostgresStore(SqlStore):
             if whole or not self._writes_shared:
                 break
             db.execute("ROLLBACK")
-        self._commit(db, changed, durable=not all(isinstance(op, Amend | Report) for op in ops))
+        durable = not all(isinstance(op, Amend | Lease | Report) for op in ops)
+        self._commit(db, changed, durable)
         return answers
 
     def close(self) -> None:

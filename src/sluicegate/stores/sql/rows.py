@@ -1,7 +1,8 @@
 """Records as rows of a table: what the SQL stores do between reading rows and writing them.
 
 A row's value is a line of JSON, then the numbers of its states as little-endian 64-bit integers,
-then JSON again if the key has heard anything or all keys were ever resumed.
+then JSON again if the key has heard anything or all keys were ever resumed. Its leases are kept
+as one more state: an id and a time for each.
 """
 
 from __future__ import annotations
@@ -13,21 +14,23 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import lru_cache
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
 from ...errors import StoreUnavailable
 from ...windows import FOREVER, LONG_AGO, State
 from .. import ledger
-from ..contract import Amend, Answer, Ask, Op, Report
+from ..contract import Amend, Answer, Ask, Lease, Op, Report
 from ..ledger import Record, SharedRecord
 from ..quotas import Heard, Quota
 
 FORMAT = 2
-"""A record of format 1 is one of format 2 that has no holds in a bucket, and has heard nothing."""
+"""A record of format 1 is one of format 2 that has no holds in a bucket, no leases or quotas."""
 UPGRADE = f"UPDATE throttle_format SET version = {FORMAT} WHERE version < {FORMAT}"
 SHARED = b""
 SWEEP_ROWS = 20_000
+_LEASES = "leases"
 
 _fields_of = attrgetter(*(each.name for each in fields(Quota)))
 _Pairs = tuple[tuple[str, int], ...]
@@ -79,7 +82,9 @@ def apply(
             records[key] = decode(key, row.value)
             if row.written > now:
                 margins = (
-                    op.terms.stated_margin for op in ops if isinstance(op, Ask | Amend | Report)
+                    op.terms.stated_margin
+                    for op in ops
+                    if isinstance(op, Ask | Amend | Lease | Report)
                 )
                 records[key].rewind(now, row.written - now, next(margins, None))
     if SHARED not in records:
@@ -123,6 +128,9 @@ def encode(record: Record) -> bytes:
     for state_key, state in record.states.items():
         lengths.append((state_key, len(state)))
         numbers.append(_little_endian(array("q", state)))
+    if record.leases:
+        lengths.append((_LEASES, 2 * len(record.leases)))
+        numbers.append(_little_endian(array("q", chain(*record.leases.items()))))
     unstated = tuple(record.unstated_since.items())
     origin, tail = 0, b""
     if isinstance(record, SharedRecord):
@@ -141,14 +149,16 @@ def decode(key: bytes, value: bytes) -> Record:
         numbers = _little_endian(array("q", value[start : (start := start + 8 * length)]))
         # A log can be long and few of its numbers are read, so they are left packed.
         states[state_key] = numbers if state_key.startswith("sliding:") else numbers.tolist()
-    tail, heard = value[start:], None
+    tail, heard, leases = value[start:], None, None
+    if pairs := states.pop(_LEASES, None):
+        leases = dict(zip(pairs[::2], pairs[1::2], strict=True))
     if key == SHARED:
-        shared = SharedRecord(states, unstated_since, paused_until)
+        shared = SharedRecord(states, unstated_since, paused_until, None, leases)
         return shared.with_times(origin, int(tail or LONG_AGO))
     if tail:
         since, *quotas = json.loads(tail)
         heard = Heard(since, [Quota(*each) for each in quotas])
-    return Record(states, unstated_since, paused_until, heard)
+    return Record(states, unstated_since, paused_until, heard, leases)
 
 
 @lru_cache(maxsize=256)

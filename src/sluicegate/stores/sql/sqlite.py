@@ -13,7 +13,7 @@ from ..._db.sqlite import SqliteFile, site_of, sqlite_path
 from ..._db.sqlite_site import Site
 from ...clock import Clock
 from ...windows import SECOND
-from ..contract import Amend, Answer, Ask, Op, Report
+from ..contract import Amend, Answer, Ask, Lease, Op, Report
 from . import rows
 from .carry import SqlStore, Table
 
@@ -111,4 +111,4 @@ def _install(db: Connection, path: str) -> None:
 def _outlasts_a_reboot(op: Op) -> bool:
     if isinstance(op, Ask):
         return op.terms.longest_period > SYNC_ABOVE
-    return not isinstance(op, Amend | Report)
+    return not isinstance(op, Amend | Lease | Report)

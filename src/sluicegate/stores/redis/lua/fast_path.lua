@@ -1,5 +1,5 @@
 -- The script is these files, joined: fast_path, request, log, windows, bucket, auto, quotas,
--- ledger, records, run.
+-- leases, ledger, records, run.
 -- Times are whole microseconds. Lua's numbers are doubles, which are exact up to 2^53.
 --
 -- The fast path answers 1 or 0 to a cost of 1 under one limit, and writes what the rest of the
@@ -37,9 +37,9 @@ local function fast_path()
 
   local key, paused, stored_expiry = KEYS[2], LONG_AGO, nil
   local a, b, c, d = 0, 0, 0, 0
-  found = redis.call('HMGET', key, 'format', 'times', 'head', 'heard')
+  found = redis.call('HMGET', key, 'format', 'times', 'head', 'heard', 'leases')
   if found[1] then
-    if found[1] + 0 > format or found[4] then return end
+    if found[1] + 0 > format or found[4] or found[5] then return end
     local written, stored_key, unstated, another
     written, stored_expiry = struct.unpack('<dd', found[2])
     paused, stored_key, unstated, a, b, c, d, another = cmsgpack.unpack(found[3])

@@ -16,7 +16,7 @@ local function copy_of(record)
     states[i].edited = state.edited and shallow(state.edited)
   end
   local heard = record.heard and quotas().decode(quotas().encode(record.heard))
-  return { states = states, paused = record.paused, heard = heard }
+  return { states = states, paused = record.paused, heard = heard, leases = record.leases }
 end
 
 local function state_of(states, state_key)
@@ -143,19 +143,26 @@ local function pause(record, length)
 end
 
 -- A look is given copies of the records.
-local function ask(own, all, terms, amounts, mode, source)
+local function ask(own, all, terms, amounts, mode, source, lease)
   local paused, spent, its_quotas = max(own.paused, all.paused, now) - now, false, ''
   open(own, terms.own)
   open(all, terms.overall)
   if own.heard then spent, its_quotas = quotas().read(own.heard, source, amounts) end
-  if mode == 'look' or mode ~= 'owe' and (
+  local room, in_key, in_all = mode == 'owe' or mode ~= 'look' and not (
     paused > 0 or spent
       or must_wait(own, terms.own, amounts) or must_wait(all, terms.overall, amounts)
-  ) then
+  ), 0, 0
+  if terms.most and (lease or mode == 'look') then
+    local take = leases()
+    room, in_key, in_all = take(own, all, terms.most, lease, room)
+  end
+  if not room then
     local readings = {}
     read(own, terms.own, amounts, readings)
     read(all, terms.overall, amounts, readings)
-    return string.format('[%.0f,[%s],[%s]]', paused, table.concat(readings, ','), its_quotas)
+    return string.format(
+      '[%.0f,[%s],[%s],[%d,%d]]', paused, table.concat(readings, ','), its_quotas, in_key, in_all
+    )
   end
   local hold = mode == 'hold'
   if own.heard and mode ~= 'owe' then quotas().spend(own.heard, source, amounts, hold) end

@@ -37,6 +37,7 @@ end
 local function rewind(record, by)
   record.paused = max(LONG_AGO, record.paused - by)
   if record.heard then quotas().rewind(record.heard, by) end
+  for i = 2, record.leases and #record.leases or 0, 2 do record.leases[i] = record.leases[i] - by end
   for _, state in ipairs(record.states) do
     local rule = rule_of(state.state_key)
     if rule.window.rewind then rule.window.rewind(rule, state, by) end
@@ -44,8 +45,8 @@ local function rewind(record, by)
 end
 
 local function load(key, is_shared)
-  local found, times, head, notes, heard = unpack(
-    redis.call('HMGET', key, 'format', 'times', 'head', 'notes', 'heard')
+  local found, times, head, notes, heard, leased = unpack(
+    redis.call('HMGET', key, 'format', 'times', 'head', 'notes', 'heard', 'leases')
   )
   local record = { key = key, exists = found, paused = LONG_AGO, states = {}, logs = {} }
   if not found then return record end
@@ -58,6 +59,7 @@ local function load(key, is_shared)
     if is_shared or expires > now then
       decode(record, head)
       record.heard_text, record.heard = heard, heard and quotas().decode(heard)
+      record.leased, record.leases = leased, leased and cmsgpack.unpack(leased)
       if written > now then rewind(record, written - now) end
     end
   end
@@ -66,6 +68,7 @@ end
 
 local function expiry(record)
   local latest = max(record.paused, record.heard and quotas().expires(record.heard) or LONG_AGO)
+  for i = 2, record.leases and #record.leases or 0, 2 do latest = max(latest, record.leases[i]) end
   for _, state in ipairs(record.states) do
     local rule = rule_of(state.state_key)
     latest = max(latest, rule.window.expires(rule, state))
@@ -101,11 +104,22 @@ local function save_pages(record)
   return changed
 end
 
+-- Returns whether it has changed.
+local function save_field(record, field, text, before)
+  if (text or false) == (before or false) then return false end
+  if text then
+    redis.call('HSET', record.key, field, text)
+  else
+    redis.call('HDEL', record.key, field)
+  end
+  return true
+end
+
 local function save_states(record, expires)
-  local head, heard = encode(record), record.heard and quotas().encode(record.heard) or false
-  local news = heard ~= (record.heard_text or false)
-  if news and heard then redis.call('HSET', record.key, 'heard', heard) end
-  if news and not heard then redis.call('HDEL', record.key, 'heard') end
+  local head, heard = encode(record), record.heard and quotas().encode(record.heard)
+  local leased = record.leases and record.leases[1] and cmsgpack.pack(record.leases)
+  local news = save_field(record, 'heard', heard, record.heard_text)
+  news = save_field(record, 'leases', leased, record.leased) or news
   if save_pages(record) or news or head ~= record.head or record.restarted then
     local times = struct.pack('<dd', now, expires)
     redis.call('HSET', record.key, 'format', format, 'times', times, 'head', head)
@@ -126,7 +140,7 @@ end
 
 local function save_shared()
   local has_states = #shared.states > 0
-  local in_use = has_states or shared.head or shared.paused > LONG_AGO
+  local in_use = has_states or shared.head or shared.paused > LONG_AGO or shared.leases
   if not (in_use or shared.touched) then return end
   local expires = expiry(shared)
   if not (in_use and save_states(shared, expires) or shared.touched) then return end

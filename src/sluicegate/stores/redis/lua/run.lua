@@ -11,11 +11,16 @@ end
 local function carry_out(op, own)
   local name, all = op[1], shared
   if name == 'ask' and op[5] == 'look' then own, all = copy_of(own), copy_of(all) end
+  if name == 'lease' then
+    local most, _, renew = all_terms[op[3]].most, leases()
+    local in_key = most[1] and renew(own, op[4], op[5]) or 0
+    return string.format('[%d,%d]', in_key, most[2] and renew(all, op[4], op[5]) or 0)
+  end
   if name ~= 'amend' then catch_up(own) end
   if name == 'ask' or name == 'amend' or name == 'report' then
     local terms = all_terms[op[3]]
     margin = terms.margin
-    if name == 'ask' then return ask(own, all, terms, op[4], op[5], op[6]) end
+    if name == 'ask' then return ask(own, all, terms, op[4], op[5], op[6], op[7]) end
     if name == 'report' then return report(own, terms, op[4]) end
     return amend(own, unpack(op, 4))
   elseif name == 'pause' then
@@ -41,7 +46,8 @@ local records, answers = {}, {}
 
 local function decide()
   for i, terms in ipairs(all_terms) do
-    all_terms[i] = { margin = terms[1], own = stated(terms[2]), overall = stated(terms[3]) }
+    local own, overall = stated(terms[2]), stated(terms[3])
+    all_terms[i] = { margin = terms[1], own = own, overall = overall, most = terms[4] }
   end
   margin = all_terms[1] and all_terms[1].margin
   shared = load(KEYS[1], true)

@@ -6,34 +6,53 @@ may do it, and it can be done again if an interrupt has cut it short.
 
 from __future__ import annotations
 
+import gc
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from .call import Call, Holder, Owner
-from .lines import Lines
+from ...stores.contract import Terms
+from ...windows import FOREVER
+from ..call import Call, Holder, Owner
+from ..lines import Lines
 
 
 class Places:
-    def __init__(self, most: int, lines: Lines, on_nesting: Callable[[], None]) -> None:
-        self._most = most
+    """A call needs one under `concurrency`, and under each limit "at once" of its terms."""
+
+    def __init__(
+        self, concurrency: int | None, lines: Lines, on_nesting: Callable[[], None]
+    ) -> None:
+        self.on_free: Callable[[Holder], None] | None = None
+        self._concurrency = concurrency or FOREVER
         self._lines = lines
         self._on_nesting = on_nesting
         self._lock = threading.Lock()
         self._taken: dict[Holder, None] = {}
+        self._by_key: dict[str, dict[Holder, None]] = {}  # for keys that have a limit of their own
+        self._emptied: set[str] = set()  # dropping those keys takes the lock
+        self._collected_at = 0.0
         self._lenders: dict[tuple[Owner, str], Holder] = {}
         # Holders land here when their callers go. No Python runs for that, so nothing can stop it.
         self._gone: set[Holder] = set()
         self._on_gone = self._gone.add
 
-    def acquire(self, call: Call) -> bool:
-        """Give the call a place of its own, unless it has one or is nested."""
+    def acquire(self, call: Call, terms: Terms | None) -> bool:
+        """Give the call a place of its own, unless it has one or is nested.
+
+        With no `terms`, it is left to the store to keep to their limits.
+        """
         if (self._gone or self._lenders or call.holder) and self.borrow(call):
             return True
         with self._lock:
-            if len(self._taken) >= self._most:
+            if len(self._taken) >= self._concurrency:
+                return False
+            if terms and terms.has_places and any(self.full(call.key, terms)):
                 return False
             self._taken[holder := self._hold(call, None)] = None
+            if not terms or terms.has_places:
+                self._count_for_key(holder)
         if call.owner and not call.request:
             self._lenders[call.owner, call.key] = holder
         return True
@@ -80,9 +99,14 @@ class Places:
             self._lenders.pop(name, None)
         first = holder.first or holder
         if first.over and not (first.others and first.sharers()):
+            if first.lease and self.on_free:
+                self.on_free(first)
+            if self._by_key and (of_key := self._by_key.get(first.key)):
+                of_key.pop(first, None)
+                self._emptied.add(first.key)
             self._taken.pop(first, None)
             if self._lines.by_key:
-                self._lines.wake_for_place()
+                self._lines.wake_for_place(first.key)
         if holder is not first:
             with suppress(ValueError):
                 first.others.remove(holder)
@@ -93,14 +117,40 @@ class Places:
             self.release(holder)
             self._gone.discard(holder)
 
-    def holders(self) -> list[Holder]:
-        return [each for first in list(self._taken) for each in first.sharers()]
+    def collect(self, unless_within: float = 0.0) -> None:
+        """A dropped reply can be in a cycle, and waiting makes no garbage."""
+        now = time.monotonic()
+        if now >= self._collected_at + unless_within and any(h.request for h in self.holders()):
+            self._collected_at = now
+            gc.collect()
 
-    def filled_by(self, owns: Callable[[Owner], bool], key: str) -> bool:
+    def taken(self) -> list[Holder]:
+        return list(self._taken)
+
+    def holders(self) -> list[Holder]:
+        return [each for first in self.taken() for each in first.sharers()]
+
+    def count(self, key: str) -> tuple[int, int]:
+        """Those of the key, and all of them."""
+        return len(self._by_key.get(key, ())), len(self._taken)
+
+    def full(self, key: str, terms: Terms) -> tuple[bool, bool]:
+        """Under the key's own limit "at once", and under the overall one."""
+        (of_key, of_all), (most_of_key, most) = self.count(key), terms.most_at_once
+        return of_key >= most_of_key, of_all >= most
+
+    def filled_by(self, owns: Callable[[Owner], bool], key: str | None, terms: Terms) -> bool:
         """Whether a call for `key` can get no place until one of these owners gives one up."""
-        return (
-            len({each.first or each for each in self.holders() if owns(each.owner)}) >= self._most
-        )
+        theirs = {each.first or each for each in self.holders() if owns(each.owner)}
+        most_of_key, most = terms.most_at_once
+        of_key = sum(place.key == key for place in theirs)
+        return len(theirs) >= min(most, self._concurrency) or of_key >= most_of_key
+
+    def _count_for_key(self, place: Holder) -> None:
+        while self._emptied:
+            if not self._by_key.get(key := self._emptied.pop()):
+                self._by_key.pop(key, None)
+        self._by_key.setdefault(place.key, {})[place] = None
 
     def _hold(self, call: Call, first: Holder | None) -> Holder:
         # What it refers to is kept in no local, since a traceback would keep that alive.
@@ -110,7 +160,7 @@ class Places:
         holder.key, holder.owner, holder.request = call.key, call.owner, call.request
         holder.over, holder.first, call.holder = False, first, holder
         if not first:
-            holder.others = []
+            holder.others, holder.lease = [], None
             return holder
         first.others += (holder,)
         if block:

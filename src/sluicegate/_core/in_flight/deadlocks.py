@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import gc
-
-from .call import current_owner, loop_of
-from .lines import Lines, Waiter
+from ...stores.contract import Terms
+from ..call import current_owner, loop_of
+from ..lines import Lines, Waiter
 from .places import Places
 
 _GLANCES_PER_COLLECTION = 10
 
 
-def check_loop(lines: Lines, places: Places | None, waiter: Waiter | None) -> None:
+def check_loop(lines: Lines, places: Places | None, waiter: Waiter | None, terms: Terms) -> None:
     """Refuse to block this thread behind tasks of its own loop. None stands for any key."""
     if not (loop := loop_of(current_owner(False))):
         return
     needs_place = places and not (waiter and waiter.in_flight)
+    key = waiter.key if waiter else None
     if lines.behind_own_thread(waiter) or (
-        places and needs_place and places.filled_by(lambda owner: loop_of(owner) is loop, "")
+        places and needs_place and places.filled_by(lambda o: loop_of(o) is loop, key, terms)
     ):
         raise RuntimeError(
             "This plain wait would block the event loop whose tasks it is waiting for. "
@@ -32,10 +32,10 @@ def check_places(lines: Lines, places: Places, waiter: Waiter, glances: int) -> 
     or task has been adopted there.
     """
     stuck = _is_stuck(lines, places, waiter)
-    overdue = waiter.crowded_out and waiter is lines.shared.head() and waiter.glanced
+    overdue = waiter.crowded_out and waiter.glanced
     if stuck or (overdue and glances % _GLANCES_PER_COLLECTION == 0):
-        if any(holder.request for holder in places.holders()):
-            gc.collect()  # a dropped reply can be in a cycle, and waiting makes no garbage
+        # Each key can have a waiter that is overdue.
+        places.collect(0 if stuck else (waiter.glance or 0) * _GLANCES_PER_COLLECTION / 2)
         if stuck and _is_stuck(lines, places, waiter):
             raise RuntimeError(
                 "This call would wait for ever: each place that it could take is held by its own "
@@ -50,13 +50,13 @@ def _is_stuck(lines: Lines, places: Places, waiter: Waiter) -> bool:
     holding = {holder.owner for holder in places.holders()} - {None}
     if waiter.in_flight or waiter.owner not in holding:
         return False
-    waiting = (w for w in lines.waiters() if not (w.in_flight or w.gone()))
-    stuck = {(w.owner, w.key) for w in waiting if w.owner in holding}
+    waiting = [w for w in lines.waiters() if not (w.in_flight or w.gone())]
+    terms = {w.key: w.terms for w in waiting if w.terms}
+    stuck = {(w.owner, w.key) for w in waiting if w.owner in holding and w.key in terms}
     while (waiter.owner, waiter.key) in stuck:
         owners = {owner for owner, _ in stuck}
-        full = {
-            key for key in {key for _, key in stuck} if places.filled_by(owners.__contains__, key)
-        }
+        keys = {key for _, key in stuck}
+        full = {key for key in keys if places.filled_by(owners.__contains__, key, terms[key])}
         if all(key in full for _, key in stuck):
             return True
         stuck = {(owner, key) for owner, key in stuck if key in full}

@@ -1,0 +1,143 @@
+"""Keeps a shared store told which of this process's places are taken.
+
+A lease is named before it is asked for, and ending one twice does no harm. So whenever there is
+doubt whether the store has granted it, as after an interrupt, it is simply ended.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from weakref import WeakSet
+
+from ...clock import Clock
+from ...limit import MAX_PERIOD
+from ...stores.contract import Answer, Lease, Terms
+from ...windows import SECOND
+from ..call import Holder
+from ..driver import Driver
+from ..store_batcher import Trip
+from .places import Places
+
+LEASE = 20 * SECOND
+_RENEWALS_PER_LEASE = 4
+_ROUNDS_PER_LEASE = 20
+
+
+class Keeper:
+    """Its thread runs while there are leases. Only `_keep` ever blocks."""
+
+    def __init__(self, places: Places, driver: Driver, clock: Clock) -> None:
+        self._places = places
+        self._driver = driver
+        # A fake clock can leap past any renewal.
+        self._length = int(MAX_PERIOD.total_seconds()) * SECOND if clock.fake else LEASE
+        self._ended: dict[int, Lease] = {}  # until the store has been told
+        self._running = threading.Lock()
+        self._pid = os.getpid()
+        self._wanted = False
+        places.on_free = self.end
+        _keepers.add(self)
+
+    def begin(self, place: Holder, terms: Terms, id: int = 0) -> Lease:
+        """The lease to ask for. `id` is that of an ask that was refused, and may have a turn."""
+        if self._pid != os.getpid():  # uWSGI forks without telling Python
+            self._running, self._pid = threading.Lock(), os.getpid()
+        id = id or int.from_bytes(os.urandom(6)) + 1
+        place.pid, place.renew_at = self._pid, 0.0
+        place.lease = Lease(place.key, terms, id, self._length)
+        if not self._running.locked():
+            with suppress(RuntimeError):  # the interpreter is shutting down
+                threading.Thread(target=self._keep, name="sluicegate leases", daemon=True).start()
+        return place.lease
+
+    def granted(self, place: Holder) -> None:
+        place.renew_at = time.monotonic() + LEASE / SECOND / _RENEWALS_PER_LEASE
+
+    def end(self, place: Holder, tell: bool = True) -> None:
+        """A finalizer may call it. A forked child leaves its parent's leases alone."""
+        if (lease := place.lease) and place.pid == os.getpid():
+            self._ended[lease.id] = ending = lease._replace(length=0)
+            place.lease = None
+            if tell:
+                self._send([ending])
+
+    def withdraw(self, lease: Lease) -> None:
+        """End one that belongs to no place."""
+        self._ended[lease.id] = ending = lease._replace(length=0)
+        self._send([ending])
+
+    def endings(self) -> list[Lease]:
+        """They go ahead of each ask, which must not find this process's old places in its way."""
+        return list(self._ended.values())
+
+    def told(self, endings: Iterable[Lease]) -> None:
+        for ending in endings:
+            if self._ended.get(ending.id) is ending:
+                self._ended.pop(ending.id, None)
+
+    def end_all(self) -> None:
+        for place in self._places.taken():
+            self.end(place, tell=False)
+        self._send(self.endings())
+
+    def _send(self, endings: Sequence[Lease]) -> None:
+        if endings and not sys.is_finalizing():  # by then, starting a thread would hang
+            trip = Trip(endings, lambda trip: None if trip.error else self.told(endings))
+            self._driver.batcher().send(trip)
+
+    def _keep(self) -> None:
+        # Several threads may have been started. Whichever leaves looks once more for work.
+        while self._has_work() and self._running.acquire(blocking=False):
+            try:
+                while self._has_work():
+                    time.sleep(LEASE / SECOND / _ROUNDS_PER_LEASE)
+                    self._round()
+            finally:
+                self._running.release()
+
+    def _has_work(self) -> bool:
+        return bool(self._ended) or any(place.lease for place in self._places.taken())
+
+    def _round(self) -> None:
+        if self._wanted:
+            self._wanted = False
+            self._places.collect()
+        self._places.reclaim()
+        now, endings = time.monotonic(), self.endings()
+        due = [
+            (place, lease)
+            for place in self._places.taken()
+            if (lease := place.lease) and 0 < place.renew_at <= now
+        ]
+        if not (due or endings):
+            return
+        trip = Trip([*(lease for _, lease in due), *endings], lambda _: None)
+        self._driver.batcher().send(trip)
+        self._driver.batcher().flush()
+        for place, lease in due:
+            if place.lease is not lease:  # the renewal may have come after its end
+                self.withdraw(lease)
+        if answers := trip.claim():
+            self.told(endings)
+            for (place, lease), answer in zip(due, answers, strict=False):
+                self.granted(place)
+                self._wanted |= _others_wait(lease.terms, answer)
+
+
+def _others_wait(terms: Terms, answer: Answer) -> bool:
+    return any(count > most for count, most in zip(answer.leases, terms.most_at_once, strict=True))
+
+
+_keepers: WeakSet[Keeper] = WeakSet()
+
+
+@atexit.register  # after the batchers' own, so it runs before they are flushed
+def _end_all() -> None:
+    for keeper in list(_keepers):
+        keeper.end_all()
