@@ -3,8 +3,6 @@ import base64
 import gzip
 import json
 import socket
-import sys
-from contextlib import nullcontext
 from urllib.parse import unquote
 
 import pytest
@@ -359,16 +357,21 @@ async def test_a_request_is_not_sent_once_its_time_has_passed(hook, receiver, me
     assert [request.headers["Idempotency-Key"] for request in receiver.received] == ["next"]
 
 
-async def test_a_relay_held_up_just_after_confirming_does_not_send_late(hook, receiver, clock):
-    async def confirm():
-        asyncio.get_running_loop().call_soon(clock.advance, 1)
-        return 0.5
+@pytest.mark.parametrize("size", [0, 10, 1_000_000])
+async def test_nothing_can_come_between_confirming_and_the_first_byte(hook, size):
+    def hold_up_the_loop():
+        arrived.append(listener.accept()[0])
+        arrived[0].settimeout(5)
+        arrived.append(arrived[0].recv(4))
+        arrived[0].close()
 
-    # From Python 3.12, aiohttp writes a body in the same turn of the loop, which is in time.
-    in_time = sys.version_info >= (3, 12)
-    with nullcontext() if in_time else pytest.raises(Lapsed):
-        await hook().send(confirm=confirm)
-    assert len(receiver.received) == in_time
+    async def confirm():
+        asyncio.get_running_loop().call_soon(hold_up_the_loop)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        arrived, url = [], f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        await hook(url=url).send(b"x" * size, confirm=confirm)
+    assert arrived[1] == b"POST"
 
 
 async def test_a_plain_header_is_shown_in_a_reply_and_one_that_may_be_a_secret_is_not(

@@ -139,7 +139,7 @@ class Tokens:
                     self._url, data=form, headers=self._headers, allow_redirects=False
                 ) as response,
             ):
-                await read_start(response, body)
+                await read_start(response.content, body)
         except (aiohttp.ClientError, OSError) as error:
             raise Unsent("retry", self._scrub(f"oauth.token_url: {explain(error)}")) from None
         status = response.status

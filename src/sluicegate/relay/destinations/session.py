@@ -15,10 +15,19 @@ from aiohttp.connector import Connection
 from ..insulation.places import Place
 
 MAX_READ = 64 * 1024
+OpenSocket = Callable[[aiohttp.AddrInfoType], socket.socket]
 
 
-class _Connector(aiohttp.TCPConnector):
+def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    place = Place.current()
+    return (place.open_socket if place else socket.socket)(*address[:3])
+
+
+class Connector(aiohttp.TCPConnector):
     """Tells a delivery's place about its connection."""
+
+    def __init__(self, tls: ssl.SSLContext | None, sockets: OpenSocket = open_socket) -> None:
+        super().__init__(limit=0, ssl=tls or True, socket_factory=sockets)
 
     async def connect(self, *arguments: Any, **options: Any) -> Connection:
         connection = await super().connect(*arguments, **options)
@@ -28,40 +37,28 @@ class _Connector(aiohttp.TCPConnector):
         return connection
 
 
-def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    place = Place.current()
-    return (place.open_socket if place else socket.socket)(*address[:3])
-
-
 def open_session(
-    tls: ssl.SSLContext | None,
-    connect_timeout: float,
-    proxy: str | None,
-    request_class: type[aiohttp.ClientRequest] = aiohttp.ClientRequest,
-    open_socket: Callable[[aiohttp.AddrInfoType], socket.socket] = _open_socket,
+    tls: ssl.SSLContext | None, connect_timeout: float, proxy: str | None
 ) -> aiohttp.ClientSession:
     """No cookies, no decompression, and once connected no time-out but the caller's."""
     return aiohttp.ClientSession(
-        connector=_Connector(limit=0, ssl=tls or True, socket_factory=open_socket),
+        connector=Connector(tls),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(connect=connect_timeout),
         auto_decompress=False,
         proxy=proxy,
-        request_class=request_class,
     )
 
 
 def base_headers() -> dict[str, str]:
-    return {"User-Agent": "Sluicegate", "Accept-Encoding": "identity"}
+    return {"User-Agent": "Sluicegate", "Accept": "*/*", "Accept-Encoding": "identity"}
 
 
 def basic(user: str, password: str) -> str:
     return base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
-async def read_start(
-    response: aiohttp.ClientResponse, into: bytearray, most: int = MAX_READ
-) -> None:
+async def read_start(content: aiohttp.StreamReader, into: bytearray, most: int = MAX_READ) -> None:
     """Read a short reply to its end, which keeps its connection, or the start of a long one."""
-    while len(into) < most and not response.content.at_eof():
-        into += await response.content.read(most - len(into))
+    while len(into) < most and not content.at_eof():
+        into += await content.read(most - len(into))

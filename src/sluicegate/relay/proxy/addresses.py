@@ -20,9 +20,9 @@ class Upstream:
     def __init__(self, url: str) -> None:
         self.login = URL(url)
         self.host = self.login.host or ""
-        self._origin = self.login.origin()
+        self.origin = self.login.origin()
         self.path = self.login.raw_path.rstrip("/")
-        self._start = f"{self._origin}{self.path}"
+        self._start = f"{self.origin}{self.path}"
 
     def url(self, rest: str) -> URL:
         """`rest` is the path and query as the caller wrote them, after the proxy's own prefix."""
@@ -38,7 +38,7 @@ class Upstream:
         try:
             whole = link if _ABSOLUTE.match(link) else urljoin(str(asked), link)
             parts = _ABSOLUTE.match(whole)
-            if not parts or _place(URL(parts[1])) != _place(self._origin):
+            if not parts or _place(URL(parts[1])) != _place(self.origin):
                 return link
         except ValueError:
             return link

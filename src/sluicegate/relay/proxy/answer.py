@@ -8,12 +8,13 @@ import struct
 import zlib
 from contextlib import suppress
 
-import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
+from yarl import URL
 
 from ..._tokens import Tally
 from ...replies import LARGEST_BODY, PATIENCE, worth_reading
+from ..destinations.http.client import Reply
 from . import headers
 from .live_proxy import LiveProxy
 
@@ -25,12 +26,14 @@ class Answer:
         self,
         live: LiveProxy,
         request: web.Request,
-        reply: aiohttp.ClientResponse,
+        url: URL,
+        reply: Reply,
         deadline: asyncio.Timeout,
     ) -> None:
         self.reply = reply
         self._live = live
         self._request = request
+        self._url = url
         self._deadline = deadline
         self._start = b""
         self._response: web.StreamResponse | None = None
@@ -44,7 +47,7 @@ class Answer:
         reply, content = self.reply, self.reply.content
         self._start = content.read_nowait()
         if not worth_reading(
-            reply.method, reply.url, sent, reply.status, reply.headers, self._streamed()
+            self._request.method, self._url, sent, reply.status, reply.headers, self._streamed()
         ):
             return b""
         if not content.at_eof():
@@ -57,7 +60,7 @@ class Answer:
     async def pass_on(self, prefix: str, tally: Tally | None) -> web.StreamResponse:
         reply, content, chunk = self.reply, self.reply.content, self._start
         status, reason, fields = reply.status, reply.reason, self._headers(prefix)
-        if content.at_eof() and reply.method != "HEAD":
+        if content.at_eof() and self._request.method != "HEAD":
             if tally:
                 tally.feed(chunk)
             return web.Response(status=status, reason=reason, headers=fields, body=chunk or None)
@@ -81,7 +84,6 @@ class Answer:
         return self._response
 
     def close(self) -> None:
-        self.reply.release()  # which closes the connection, unless the body has ended
         if self.begun and not self.reply.content.at_eof():
             self._reset()
 
@@ -108,7 +110,7 @@ class Answer:
                 base = f"{'https' if secure else 'http'}://{request.host}{prefix}"
                 rewrite = upstream.links_brought_back if name == "Link" else upstream.brought_back
                 for value in fields.popall(name):
-                    fields.add(name, rewrite(value, self.reply.url, base))
+                    fields.add(name, rewrite(value, self._url, base))
         return fields
 
 

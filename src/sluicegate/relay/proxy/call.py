@@ -16,9 +16,9 @@ from ..._tokens import Tally
 from ...replies import IDEMPOTENT, read_reply, worth_resending
 from ...sources import Source, source_of
 from ..destinations.base import Unsent
-from ..destinations.http.exchange import Exchange, Stopped
+from ..destinations.http.client import FAULTS, Request
+from ..destinations.http.exchange import Exchange
 from ..destinations.http.reply_rules import joined
-from ..destinations.http.request import Request
 from ..destinations.oauth import Token
 from ..destinations.scrub import explain
 from ..part import Part
@@ -29,10 +29,8 @@ from .charge import Charge, Seen
 from .live_proxy import LiveProxy
 from .upload import Upload, has_hung_up
 
-_UNASKED = frozenset({"Accept", "Accept-Encoding", "Content-Type", "User-Agent"})
 _MOST_RESTARTS = 3
 _STALL = 30.0
-FAULTS = (Stopped, aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError)
 
 
 class _Again(Exception):
@@ -118,11 +116,12 @@ class Call:
             token = await self._token()
             if token:
                 self._headers["Authorization"] = f"Bearer {token.value}"
-            outgoing = Request(self._url, self._headers, None)
+            outgoing = self._outgoing()
             confirm = partial(self._confirm, permit)
             exchange = Exchange("", outgoing, confirm, live.timeout, token, None, live.clock)
-            async with exchange.deadline:
-                answer = Answer(live, self._request, await self._send(exchange), exchange.deadline)
+            async with exchange.deadline as self._deadline:
+                reply = await exchange.send(live.client)
+                answer = Answer(live, self._request, self._url, reply, self._deadline)
                 try:
                     await self._obey(answer, token, permit)
                     if not self._tally:  # which has yet to settle
@@ -136,6 +135,8 @@ class Call:
                 return answer.cut_off()
             raise self._failure(error, exchange) from None
         finally:
+            if exchange:
+                exchange.close()
             try:
                 await self._end(permit, cost, bool(exchange and exchange.sent), answer)
             finally:
@@ -156,22 +157,16 @@ class Call:
         if not self._upload.whole and has_hung_up(self._request):
             raise Refusal(400, "The caller hung up.")
 
-    async def _send(self, exchange: Exchange) -> aiohttp.ClientResponse:
-        upload, live = self._upload, self._live
-
-        def progress() -> None:
-            with suppress(RuntimeError):  # the answer has ended first
-                exchange.deadline.reschedule(asyncio.get_running_loop().time() + live.timeout)
-
-        return await live.session.request(
-            self._request.method,
-            self._url,
-            headers=self._headers,
-            data=upload.kept or None if upload.whole else upload.stream(progress),
-            skip_auto_headers=_UNASKED,
-            allow_redirects=False,
-            middlewares=(exchange.only_once,),
+    def _outgoing(self) -> Request:
+        upload = self._upload
+        body = (
+            (upload.kept, None) if upload.whole else (None, upload.stream(self._put_off_deadline))
         )
+        return Request(self._request.method, self._url, self._headers, *body)
+
+    def _put_off_deadline(self) -> None:
+        with suppress(RuntimeError):  # the answer has ended first
+            self._deadline.reschedule(asyncio.get_running_loop().time() + self._live.timeout)
 
     async def _obey(self, answer: Answer, token: Token | None, permit: Permit) -> None:
         """Raises _Again if the call is to be sent again."""
@@ -208,20 +203,19 @@ class Call:
             return (
                 Refusal(429, str(late), late.retry_after) if isinstance(late, Throttled) else late
             )
-        cause = error.cause if isinstance(error, Stopped) else error
         if exchange and exchange.lapsed and self._restarts < _MOST_RESTARTS:
             self._restarts += 1
             return _Again()
         # A server may close an idle connection just as it is used.
-        dropped = isinstance(cause, aiohttp.ServerDisconnectedError | ConnectionResetError)
+        dropped = isinstance(error, aiohttp.ServerDisconnectedError | ConnectionResetError)
         safe = self._request.method in IDEMPOTENT or not (exchange and exchange.sent)
         if dropped and safe and not (self._upload.begun or self._repeated):
             self._repeated = True
             return _Again()
-        why = self._live.scrub(explain(cause))
+        why = self._live.scrub(explain(error))
         self._live.callers.failed(why)
         doubt = "It may have acted." if exchange and exchange.sent else "Nothing was sent."
-        status = 504 if isinstance(cause, TimeoutError) else 502
+        status = 504 if isinstance(error, TimeoutError) else 502
         return Refusal(status, f"The upstream gave no whole answer. {why} {doubt}")
 
     async def _end(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ssl
 
-import aiohttp
 from yarl import URL
 
 from ... import Throttle
@@ -13,12 +12,12 @@ from ...clock import Clock
 from ..callers import Callers
 from ..config import Proxy
 from ..config.proxies import ROOTS
-from ..destinations.http.exchange import Confirming
+from ..destinations.http.client import Client
 from ..destinations.http.reply_rules import ReplyRules
 from ..destinations.oauth import Tokens
 from ..destinations.refresh_token import Vault
 from ..destinations.scrub import Scrubber
-from ..destinations.session import basic, open_session
+from ..destinations.session import basic
 from ..insulation.descriptors import Descriptors
 from ..insulation.turns import Turns
 from ..templates import Template
@@ -73,14 +72,15 @@ class LiveProxy:
             )
         self._tls = ssl.create_default_context(cafile=proxy.ca_file) if proxy.ca_file else None
         self._descriptors = descriptors
-        self._session: aiohttp.ClientSession | None = None
+        self._client: Client | None = None
 
     @property
-    def session(self) -> aiohttp.ClientSession:
-        self._session = self._session or open_session(
-            self._tls, self._connect, self._through, Confirming, self._descriptors.open_for_a_sender
+    def client(self) -> Client:
+        sockets = self._descriptors.open_for_a_sender
+        self._client = self._client or Client(
+            self.upstream.origin, self._tls, self._connect, self._through, sockets
         )
-        return self._session
+        return self._client
 
     async def retire(self) -> None:
         """Close once its calls have ended."""
@@ -88,5 +88,5 @@ class LiveProxy:
         if not self.calls:
             if self.tokens:
                 await self.tokens.close()
-            if self._session:
-                await self._session.close()
+            if self._client:
+                await self._client.close()

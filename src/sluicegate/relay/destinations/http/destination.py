@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import ssl
 from contextlib import suppress
 from functools import partial
 
-import aiohttp
 from yarl import URL
 
 from ....clock import Clock
@@ -20,12 +18,13 @@ from ...part import Part
 from ...refusal import Refusal
 from ...signatures import standard_signer
 from ...templates.scope import is_credential
-from ..base import LARGE, WHOLE_REPLY, Confirm, Lapsed, Parcel, Result, Unsent, insulated, unfit
+from ..base import WHOLE_REPLY, Confirm, Lapsed, Parcel, Result, Unsent, insulated, unfit
 from ..oauth import Tokens
 from ..refresh_token import Vault
 from ..scrub import Scrubber, explain
-from ..session import MAX_READ, basic, open_session, read_start
-from .exchange import Confirming, Exchange, Stopped
+from ..session import MAX_READ, basic, read_start
+from .client import FAULTS, Client, Reply
+from .exchange import Exchange
 from .reply_rules import ReplyRules
 from .request import RequestMaker
 
@@ -36,7 +35,6 @@ class HttpDestination:
     ) -> None:
         self._turns = turns
         self._clock = clock
-        self._method = http.method
         self._timeout = http.timeout.total_seconds()
         self._requests = RequestMaker(flow, http)
         self._scrub = Scrubber(flow.token, flow.secret, http.secret, *self._requests.secrets)
@@ -50,7 +48,7 @@ class HttpDestination:
         )
         self._rules = ReplyRules(http.replies) if http.replies else None
         self._whole = WHOLE_REPLY if flow.on_delivered or flow.on_dead else 0
-        self._session: aiohttp.ClientSession | None = None
+        self._client: Client | None = None
 
     async def deliver(self, parcel: Parcel, confirm: Confirm) -> Result:
         part = parcel.part
@@ -79,46 +77,36 @@ class HttpDestination:
     async def close(self) -> None:
         if self._tokens:
             await self._tokens.close()
-        if self._session:
-            await self._session.close()
+        if self._client:
+            await self._client.close()
 
     async def _send(self, exchange: Exchange, parcel: Parcel) -> Result:
-        session = self._session = self._session or open_session(
-            self._tls, self._timeout, self._proxy, Confirming
+        client = self._client = self._client or Client(
+            self._requests.origin, self._tls, self._timeout, self._proxy
         )
-        url, headers, body = exchange.request
         response, text = None, bytearray()
         try:
             async with exchange.deadline:
-                response = await session.request(
-                    self._method,
-                    url,
-                    headers=headers,
-                    data=io.BytesIO(body) if body and len(body) > LARGE else body,
-                    allow_redirects=False,
-                    middlewares=(exchange.only_once,),
-                )
-                await read_start(response, text, MAX_READ + self._whole)
-        except (Stopped, aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError) as error:
+                response = await exchange.send(client)
+                await read_start(response.content, text, MAX_READ + self._whole)
+        except FAULTS as error:
             if exchange.unconfirmed:
                 raise exchange.unconfirmed from None
             if exchange.lapsed:
                 raise Lapsed from None
             if response is None:  # once the status has come it stands, however the body ends
-                why = self._scrub(explain(error.cause if isinstance(error, Stopped) else error))
+                why = self._scrub(explain(error))
                 return Result(Advice("retry"), reply=why, sent=exchange.sent, returned=False)
         finally:
-            if response is not None:
-                response.release()
-        result = await self._classify(response, bytes(text[:MAX_READ]), body, parcel)
+            exchange.close()
+        sent = exchange.request.body
+        result = await self._classify(response, bytes(text[:MAX_READ]), sent, parcel)
         if self._whole and result.verdict != "slow_down":
             keep = partial(self._for_callback, response, bytes(text))
             return result._replace(whole=await self._turns.now_or_in_thread(keep, len(text)))
         return result
 
-    def _for_callback(
-        self, response: aiohttp.ClientResponse, body: bytes
-    ) -> tuple[dict[str, str], bytes]:
+    def _for_callback(self, response: Reply, body: bytes) -> tuple[dict[str, str], bytes]:
         headers = response.headers
         kept = {
             name.lower(): self._scrub(", ".join(headers.getall(name)))
@@ -129,7 +117,7 @@ class HttpDestination:
         return kept, self._scrub(text, WHOLE_REPLY).encode()
 
     async def _classify(
-        self, response: aiohttp.ClientResponse, body: bytes, sent: bytes | None, parcel: Parcel
+        self, response: Reply, body: bytes, sent: bytes | None, parcel: Parcel
     ) -> Result:
         status, headers, now = response.status, response.headers, self._clock.now()
         advice = read_reply(status, headers, now, body, sent=sent or b"", in_doubt=parcel.in_doubt)

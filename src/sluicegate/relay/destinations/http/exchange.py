@@ -7,32 +7,23 @@ import math
 from datetime import UTC, datetime
 
 import aiohttp
-from aiohttp.abc import AbstractStreamWriter
-from aiohttp.connector import Connection
 from standardwebhooks import Webhook
 
 from ....clock import Clock
 from ..base import IDLE, Confirm
 from ..oauth import Token
-from .request import Request
+from .client import Client, Reply, Request, Wire
 
 _SIGN_AGAIN_AFTER = 1.0
 
 
-class Stopped(Exception):
-    """Carries an error past aiohttp, which would answer some by sending the request again."""
-
-    def __init__(self, cause: Exception) -> None:
-        self.cause = cause
-
-
 class Exchange:
-    """One request, from the wait for a connection to its first byte."""
+    """Call `send` inside `async with deadline`, and `close` in the end."""
 
     sent = False
     lapsed = False
-    leave_by = math.inf
     unconfirmed: Exception | None = None
+    _wire: Wire | None = None
 
     def __init__(
         self,
@@ -53,68 +44,43 @@ class Exchange:
         self._signer = signer
         self._clock = clock
 
-    async def only_once(
-        self, outgoing: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        assert isinstance(outgoing, Confirming)
-        outgoing.exchange = self
-        try:
-            return await send(outgoing)
-        except Exception as error:
-            raise Stopped(error) from None
-
-    async def before_first_byte(self, outgoing: aiohttp.ClientRequest, conn: Connection) -> None:
-        self._sign(outgoing)  # first, as signing a large body would use up the permit's margin
+    async def send(self, client: Client) -> Reply:
+        """Raises one of the client's FAULTS, also where `unconfirmed` or `lapsed` is the cause."""
+        self._wire = wire = await client.connect()
+        self._sign()  # first, as signing a large body would use up the permit's margin
         connected_at = self._now()
         try:
-            self.leave_by = await self._confirm() or math.inf
+            leave_by = await self._confirm() or math.inf
         except Exception as error:
             self.unconfirmed = error
-            raise
-        expired = self._token is not None and self._now() >= self._token.expires_at
-        self.lapsed = (conn.closed or expired) and self._now() - connected_at >= IDLE
-        if self.lapsed or conn.closed:
+            raise aiohttp.ServerDisconnectedError from None
+        now = self._now()
+        if now - connected_at > _SIGN_AGAIN_AFTER:
+            self._sign()
+            now = self._now()
+        closed, expired = wire.closed, self._token is not None and now >= self._token.expires_at
+        self.lapsed = now > leave_by or ((closed or expired) and now - connected_at >= IDLE)
+        if self.lapsed or closed:
             raise aiohttp.ServerDisconnectedError
-        self.deadline.reschedule(outgoing.loop.time() + self._timeout)
-        if self._now() - connected_at > _SIGN_AGAIN_AFTER:
-            self._sign(outgoing)
+        self.deadline.reschedule(asyncio.get_running_loop().time() + self._timeout)
         self.sent = True
+        return await wire.send(self.request)
+
+    def close(self) -> None:
+        if self._wire:
+            self._wire.release()
 
     def _now(self) -> float:
         return self._clock.monotonic() / 1e6
 
-    def _sign(self, outgoing: aiohttp.ClientRequest) -> None:
+    def _sign(self) -> None:
         if self._signer:
+            body = self.request.body or b""
             at = datetime.fromtimestamp(self._clock.now(), UTC)
-            outgoing.headers.update(
+            self.request.headers.update(
                 {
                     "Webhook-Id": self._id,
                     "Webhook-Timestamp": str(int(at.timestamp())),
-                    "Webhook-Signature": self._signer.sign(self._id, at, self.request.body or b""),
+                    "Webhook-Signature": self._signer.sign(self._id, at, body),
                 }
             )
-
-    def too_late(self) -> bool:
-        self.lapsed = self._now() > self.leave_by
-        return self.lapsed
-
-
-class Confirming(aiohttp.ClientRequest):
-    """aiohttp calls `send` with an open connection, which is the moment to confirm."""
-
-    exchange: Exchange
-
-    async def send(self, conn: Connection) -> aiohttp.ClientResponse:
-        await self.exchange.before_first_byte(self, conn)
-        if self.exchange.too_late():
-            raise aiohttp.ServerDisconnectedError
-        return await super().send(conn)
-
-    async def write_bytes(
-        self, writer: AbstractStreamWriter, conn: Connection, content_length: int | None = None
-    ) -> None:
-        """With a body, the first byte leaves here, which can be a turn of the event loop later."""
-        if not self.exchange.too_late():
-            await super().write_bytes(writer, conn, content_length)
-        elif conn.protocol is not None:
-            conn.protocol.set_exception(aiohttp.ServerDisconnectedError())

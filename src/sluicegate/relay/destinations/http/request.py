@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from multidict import CIMultiDict
@@ -16,6 +15,7 @@ from ...part import Part
 from ...rendering import Rendered, renderer_of
 from ..base import split_headers
 from ..session import base_headers, basic
+from .client import Request
 
 _HEADER = "http.headers."
 # Allowed in a path or query as they are. With "%" among them, nothing is escaped twice.
@@ -24,18 +24,13 @@ _LIKE_A_TOKEN = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+=.~-]{16,}|[A-Za-z0-9]
 _CREDENTIAL = re.compile(r"(?i)auth|key|token|secret|pass|sig|code|cookie")
 
 
-class Request(NamedTuple):
-    url: URL
-    headers: CIMultiDict[str]
-    body: bytes | None
-
-
 class RequestMaker:
     def __init__(self, flow: Flow, http: Http) -> None:
         self._http = http
         origin, rest = split_template(http.url.get_secret_value())
         login = URL(origin)
-        self._origin = str(login.origin())
+        self.origin = login.origin()
+        self._origin = str(self.origin)
         self._headers = CIMultiDict(base_headers())
         self.secrets = list(_secrets_in(http, login, rest))
         if login.user or login.password:
@@ -60,10 +55,10 @@ class RequestMaker:
                 headers[key.removeprefix(_HEADER)] = line
         headers.update(split_headers(part))
         if self._http.method == "GET" and not made:
-            return Request(url, headers, None)
+            return Request(self._http.method, url, headers, None)
         body, content_type = made or (part.body, self._http.content_type or part.content_type)
         headers["Content-Type"] = content_type
-        return Request(url, headers, body)
+        return Request(self._http.method, url, headers, body)
 
     def _locate(self, url: str) -> URL:
         """The origin is the flow file's whatever was rendered, and escapes stay as written."""
