@@ -1,9 +1,11 @@
 """Messages a second through the relay, HTTP in to HTTP out, and how late a due one leaves."""
 
+import json
 import os
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import pairwise
@@ -22,6 +24,8 @@ SECONDS = 2
 NO_LIMIT = "1000000/s"
 PERIOD = 0.03
 DUE_MESSAGES = 700
+LINES_IN_A_POST, BATCH = 1000, 100
+BATCHED = f'{LINES}batch = {{ size = {BATCH}, wait = "10s" }}'
 
 
 def cpu_seconds(pids):
@@ -36,6 +40,26 @@ def pass_through(receiver, path, url, pids):
     check_delivered(sent, arrivals)
     cpu = (cpu_seconds(pids) - before) / len(arrivals)
     return len(arrivals) / (arrivals[-1].at - sent.began), cpu * 1e6
+
+
+def in_bulk(receiver, relay):
+    """The same for JSON Lines that are split on the way in, and leave in full batches."""
+    row = json.dumps({"id": 1, "name": "", "note": ""}).replace('""}', f'"{"x" * 990}"}}')
+    body, pids = f"{row}\n".encode() * LINES_IN_A_POST, [relay.process.pid]
+    pids += [child.pid for child in psutil.Process(pids[0]).children()]
+    before, began = cpu_seconds(pids), time.monotonic()
+
+    def sender(_):
+        count = 0
+        while time.monotonic() < began + SECONDS:
+            count += len(relay.post("rows", body, headers={"Content-Type": "application/jsonl"}).ids)
+        return count
+
+    with ThreadPoolExecutor(2) as senders:
+        count = sum(senders.map(sender, range(2)))
+    arrivals = receiver.take("/rows", count // BATCH)
+    assert len(arrivals) * BATCH == count
+    return count / (arrivals[-1].at - began), (cpu_seconds(pids) - before) / count * 1e6
 
 
 def sync_milliseconds(folder):
@@ -54,13 +78,16 @@ def beside_peers(receiver, folder):
         "aiohttp forwarder, which stores nothing": ("/forwarder", [peer_relays.forwarder]),
     }
     with ExitStack() as stack:
-        relay = RelayProcess(folder, flow("bulk", f"{receiver.url}/bulk", NO_LIMIT), "bulk")
-        stack.enter_context(relay)
-        ends = {"Sluicegate, SQLite": ("/bulk", f"{relay.url}/flows/bulk", [relay.process.pid])}
+        text = flow("each", f"{receiver.url}/each", NO_LIMIT)
+        text += flow("rows", f"{receiver.url}/rows", NO_LIMIT, BATCHED)
+        relay = stack.enter_context(RelayProcess(folder, text))
+        ends = {"Sluicegate, SQLite": ("/each", f"{relay.url}/flows/each", [relay.process.pid])}
         for name, (path, programs) in peers.items():
             started = peer_relays.running(programs, receiver.url + path, folder)
             ends[name] = path, *stack.enter_context(started)
         contenders = {name: partial(pass_through, receiver, *end) for name, end in ends.items()}
+        name = f"Sluicegate, {LINES_IN_A_POST:,} to a post and {BATCH} to a request"
+        contenders[name] = partial(in_bulk, receiver, relay)
         interleaved(contenders, 1)  # to warm up
         results = interleaved(contenders)
     ours = results["Sluicegate, SQLite"][0]
