@@ -52,7 +52,9 @@ def in_bulk(receiver, relay):
     def sender(_):
         count = 0
         while time.monotonic() < began + SECONDS:
-            count += len(relay.post("rows", body, headers={"Content-Type": "application/jsonl"}).ids)
+            count += len(
+                relay.post("rows", body, headers={"Content-Type": "application/jsonl"}).ids
+            )
         return count
 
     with ThreadPoolExecutor(2) as senders:

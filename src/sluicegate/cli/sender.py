@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import json
 import math
 import os
 import time
@@ -113,7 +114,9 @@ class Sender:
                 enqueuer = transaction.enqueuer([mark])
                 if not enqueuer.repeat(mark):
                     enqueuer.remember(mark, enqueuer.add(enqueuer.draft(mark), []))
-        return Sent(file, receipt, [message | {"file": file} for message in entries(receipt)])
+        return Sent(
+            file, receipt, [json.loads(entry) | {"file": file} for entry in entries(receipt)]
+        )
 
     def stopped(self) -> str | None:
         """Why nothing is leaving, if somebody has to act first."""

@@ -26,6 +26,7 @@ class Inlet:
     ) -> None:
         self.flow = flow
         self.name = flow.name
+        self.internal = flow.internal
         self.throttle = throttle
         self.source = source(flow)
         self.shaper = shaper_of(flow, flows)

@@ -32,7 +32,7 @@ class Handling(NamedTuple):
 PLAIN = Handling()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but a frozen one takes five times as long to make
 class Part:
     """One message's content. A `body` of None is a null body, which halts.
 

@@ -72,7 +72,7 @@ class IntakeApi:
         inlet = self._flows.get(name)
         if inlet is None or not inlet.installed:
             raise Refusal(404, "No flow of this name is installed.")
-        if inlet.flow.internal:
+        if inlet.internal:
             raise Refusal(403, "This flow has no token, so only other flows can give it messages.")
         return inlet
 

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
 from http import HTTPStatus
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from ... import StoreUnavailable
-from ..._db.faults import StoreDamaged
 from ..refusal import Refusal
 from .auth import NoToken
 
@@ -39,29 +35,16 @@ def problem(refusal: Refusal) -> web.Response:
     return response
 
 
-async def problems(
-    request: web.Request, handler: Handler, on_damage: Callable[[StoreDamaged], object]
-) -> web.StreamResponse:
-    """Answer every error in the one form."""
-    try:
-        return await handler(request)
-    except (Refusal, StoreUnavailable) as error:
-        # Its frames hold the body in a cycle, which would keep it in memory until a collection.
-        error.__traceback__ = None
-        if isinstance(error, Refusal):
-            return problem(error)
-        if isinstance(error, StoreDamaged):
-            on_damage(error)
-        return problem(NO_STORE)
-    except web.HTTPMethodNotAllowed as error:
+def problem_for(error: Exception) -> web.Response:
+    """The same form for the router's errors and for a fault. Raises what needs no answer."""
+    if isinstance(error, web.HTTPMethodNotAllowed):
         allowed = error.headers["Allow"]
         response = problem(Refusal(405, f"This path takes only {allowed}."))
         response.headers["Allow"] = allowed
         return response
-    except web.HTTPNotFound:
+    if isinstance(error, web.HTTPNotFound):
         return problem(Refusal(404, "There is no such path. Messages go to POST /flows/NAME."))
-    except (web.HTTPException, ConnectionError):
-        raise
-    except Exception:
-        log.exception("A request failed.")
-        return problem(Refusal(500, "The relay failed. Its log says why."))
+    if isinstance(error, web.HTTPException | ConnectionError):
+        raise error
+    log.error("A request failed.", exc_info=error)
+    return problem(Refusal(500, "The relay failed. Its log says why."))

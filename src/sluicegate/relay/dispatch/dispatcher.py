@@ -18,7 +18,7 @@ from ..worker import Worker
 from .delivery import Delivery
 from .outcomes import Ended
 from .plan import Capacity
-from .policy import rules_of
+from .policy import Rules, rules_of
 from .round import PendingWrites, Rounds, Waiters
 
 log = logging.getLogger("sluicegate.relay")
@@ -36,6 +36,7 @@ class _FlowInFlight:
         self.live: LiveFlow | None = None
         self.deliveries: dict[Delivery, asyncio.Task[None]] = {}
         self.bytes = 0
+        self.rules = Rules()
 
 
 class Dispatcher:
@@ -74,7 +75,8 @@ class Dispatcher:
         for flow in self._flows.values():
             flow.live = None
         for live in flows:
-            self._flows.setdefault(live.flow.name, _FlowInFlight()).live = live
+            flow = self._flows.setdefault(live.name, _FlowInFlight())
+            flow.live, flow.rules = live, rules_of(live.flow)
             self._throttle = live.throttle
         self._start_afresh()
 
@@ -161,11 +163,9 @@ class Dispatcher:
                 yield Capacity(name, free, spare, idle, flow.live.cut, flow.live.source)
 
     async def _deliver(self, flow: _FlowInFlight, delivery: Delivery) -> None:
-        live, key, ended = flow.live, delivery.head.key, Ended(delivery.claims)
+        live, rules, key, result = flow.live, flow.rules, delivery.head.key, None
         try:
             result = await delivery.make(live.destination if live else None)
-            if result and live:
-                ended = Ended(delivery.claims, result, rules_of(live.flow))
             if result and result.sent:
                 self._apply_pause(delivery.permit, result.advice)
             if not (result and result.sent) or delivery.permit.terms.has_places:
@@ -173,7 +173,7 @@ class Dispatcher:
         except Exception:
             log.exception("Could not act on a reply.", extra={"flow": delivery.head.flow})
         finally:
-            self._pending.ended.append(ended)
+            self._pending.ended.append(Ended(delivery.claims, result, rules))
             del flow.deliveries[delivery]
             flow.bytes -= delivery.head.size
             self.poke()

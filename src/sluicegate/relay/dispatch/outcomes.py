@@ -28,7 +28,7 @@ def record(transaction: Transaction, endings: Sequence[Ended]) -> list[News]:
     recovered = set()
     transaction.reopen([claim for ended in endings for claim in ended.claims])
     for all_claims, result, rules in endings:
-        if not (claims := [claim for claim in all_claims if transaction.is_open(claim)]):
+        if not (claims := list(filter(transaction.is_open, all_claims))):
             continue
         if result is None:
             ends = [ClaimEnd(claim, "front") for claim in claims]

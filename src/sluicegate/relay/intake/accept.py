@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ from ..live_flow import Inlet
 from ..queue import Queue, Receipt
 from ..refusal import Refusal
 from ..shaping import Shaped
-from .answers import ENTRY_BYTES, entries
+from .answers import ENTRY_BYTES, answer
 from .group_commit import GroupCommit
 from .lines import Lines
 from .prepared import Prepared, prepare, read_limits
@@ -76,10 +77,10 @@ class Intake:
         except WorkerLost as error:
             log.error("%s The machine may be short of memory.", error, extra={"flow": inlet.name})
             raise Refusal(503, f"{error} Try again.", 1) from None
-        if not receipt.skipped and all(state == "halted" for state in receipt.states):
+        if not receipt.skipped and receipt.states.count("halted") == len(receipt.states):
             size = ENTRY_BYTES * len(receipt.ids)
-            messages = await inlet.turns.now_or_in_thread(lambda: list(entries(receipt)), size)
-            raise Refusal(422, NULL_BODY, messages=messages)
+            members = await inlet.turns.now_or_in_thread(lambda: json.loads(answer(receipt)), size)
+            raise Refusal(422, NULL_BODY, **members)
         return receipt
 
 
@@ -121,7 +122,7 @@ class _Taking:
             self._check_store()
             return await self._commits.commit(ready)
         finally:
-            self._lines.leave_store(self._weight(ready))
+            self._lines.leave_store(self._weight)
 
     async def _first_answer(self) -> Receipt | None:
         """A repeat gets that whatever its body. The commit finds it for a body that is good."""
@@ -148,11 +149,9 @@ class _Taking:
             prepared = await self._in_thread(partial(_prepare_many, self._inlet, shaped, self._key))
         else:
             prepared = prepare(self._inlet, shaped, self._key)
-        await self._lines.enter_store(self._weight(prepared))
+        self._weight = prepared.part_count + self._size // _BYTES_LIKE_A_PART
+        await self._lines.enter_store(self._weight)
         return prepared
-
-    def _weight(self, prepared: Prepared) -> int:
-        return prepared.part_count + self._size // _BYTES_LIKE_A_PART
 
     async def _in_thread(self, read_store: Callable[[], T]) -> T:
         def unless_it_failed() -> T:

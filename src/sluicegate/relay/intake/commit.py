@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from ... import StoreUnavailable
-from ..queue import Enqueuer, Full, NotInstalled, Queue, Receipt, Transaction
+from ..part import PLAIN
+from ..queue import Enqueuer, Full, NotInstalled, Queue, Receipt, Submission, Transaction
 from ..refusal import Refusal
 from .expiry import estimate_or_refuse
 from .fan_out import fan_out
@@ -39,20 +41,56 @@ def commit_large(queue: Queue, prepared: Prepared) -> Answer:
 
 def enqueue(transaction: Transaction, group: Sequence[Prepared]) -> list[Answer]:
     enqueuer = transaction.enqueuer([each.submission for one in group for each in one.tree()])
-    answers: list[Answer] = []
-    for prepared in group:
-        try:
-            if not (receipt := enqueuer.repeat(prepared.submission)):
-                receipt = (fan_out if prepared.branches else _take)(enqueuer, prepared)
-                enqueuer.remember(prepared.submission, receipt)
-            answers.append(receipt)
-        except NotInstalled as error:
-            answers.append(Refusal(404, str(error)))
-        except Full as error:
-            answers.append(Refusal(429, str(error), _RETRY_WHEN_FULL))
-        except Refusal as refusal:
-            answers.append(refusal)
-    return answers
+    answers: dict[int, Answer] = {}
+    by_flow = sorted(group, key=lambda each: each.submission.flow)
+    for likeness, alike in groupby(by_flow, _likeness):
+        some = list(alike)
+        together = _take_together(enqueuer, some) if likeness and len(some) > 1 else []
+        each_alone = (_answer(enqueuer, prepared) for prepared in some)
+        answers.update(zip(map(id, some), together or each_alone, strict=True))
+    return [answers[id(prepared)] for prepared in group]
+
+
+def _likeness(prepared: Prepared) -> object:
+    """None for a request whose answer may depend on whether it is taken alone."""
+    if prepared.branches or prepared.submission.idempotency_key is not None:
+        return None
+    for part in prepared.submission.parts:
+        if part.handling is not PLAIN:
+            return None
+    return prepared.inlet, id(prepared.statuses)
+
+
+def _take_together(enqueuer: Enqueuer, some: Sequence[Prepared]) -> list[Answer]:
+    """As one request, which is quicker. If that is refused, nothing is taken or answered."""
+    first, parts = some[0], [part for each in some for part in each.submission.parts]
+    whole = Prepared(first.inlet, Submission(first.inlet.name, parts), statuses=first.statuses)
+    try:
+        taken = _take(enqueuer, whole)
+    except (NotInstalled, Full, Refusal):
+        return []
+    receipts, end, times = list[Answer](), 0, (taken.arrived_at, taken.expires_at)
+    for each in some:
+        own = slice(end, end := end + len(each.submission.parts))
+        skipped = each.submission.skipped
+        receipts.append(
+            Receipt(taken.ids[own], taken.states[own], taken.etas[own], skipped, *times)
+        )
+    return receipts
+
+
+def _answer(enqueuer: Enqueuer, prepared: Prepared) -> Answer:
+    try:
+        if not (receipt := enqueuer.repeat(prepared.submission)):
+            receipt = (fan_out if prepared.branches else _take)(enqueuer, prepared)
+            enqueuer.remember(prepared.submission, receipt)
+    except NotInstalled as error:
+        return Refusal(404, str(error))
+    except Full as error:
+        return Refusal(429, str(error), _RETRY_WHEN_FULL)
+    except Refusal as refusal:
+        return refusal
+    return receipt
 
 
 def _take(enqueuer: Enqueuer, prepared: Prepared) -> Receipt:

@@ -18,6 +18,8 @@ def estimate_or_refuse(
 ) -> list[float | None]:
     """Epoch seconds for each part, or None where there is no telling."""
     parts = draft.submission.parts
+    if not batch and _all_may_go_now(draft, statuses, ahead):
+        return [draft.arrived_at] * len(parts)
     sizes = _batch_sizes(parts, statuses, batch) if batch else {}
     etas: list[float | None] = [None] * len(parts)
     joining = [position for position, fate in enumerate(draft.fates) if fate == "queued"]
@@ -68,6 +70,19 @@ def estimate_or_refuse(
     for scheduled in (some for some in together.values() if len(some) > 1):
         _refuse_if_too_many(scheduled, statuses, sizes, draft.life)
     return etas
+
+
+def _all_may_go_now(draft: Draft, statuses: Mapping[str, Status], ahead: Ahead) -> bool:
+    """If the last of each key may, so may the others. False also where that would save nothing."""
+    count = len(draft.fates)
+    if ahead.stopped or count < 2 * len(ahead.keys) or draft.fates.count("queued") < count:
+        return False
+    loads, budget = _loads(draft.submission.parts), ahead.budget.copy()
+    for key, load in loads.items():
+        budget.merge(load)
+        load.merge(ahead.keys[key])
+    lasts = ((statuses[key], load, budget, budget.count) for key, load in loads.items())
+    return not any(eta(*last) or learned_eta(*last) for last in lasts)
 
 
 def _batch_sizes(

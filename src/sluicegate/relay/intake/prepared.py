@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ... import Status, Throttle
 from ...sources import Source
@@ -27,31 +27,36 @@ class Prepared:
     branches: Sequence[Prepared] = ()
     sources: Sequence[int] = ()
     statuses: Mapping[str, Status] | None = None
+    part_count: int = field(init=False)
 
-    def tree(self) -> Iterator[Prepared]:
-        yield self
+    def __post_init__(self) -> None:
+        self.part_count = len(self.submission.parts)
         for branch in self.branches:
-            yield from branch.tree()
+            self.part_count += branch.part_count
+
+    def tree(self) -> Sequence[Prepared]:
+        if not self.branches:
+            return (self,)
+        return [self, *(each for branch in self.branches for each in branch.tree())]
 
     def locked(self) -> Inlet | None:
         """One of its flows whose rows a large request has locked."""
         if not self.inlet.unlocked.is_set():
             return self.inlet
-        return next(filter(None, map(Prepared.locked, self.branches)), None)
-
-    @property
-    def part_count(self) -> int:
-        count = len(self.submission.parts)
-        return count + sum(each.part_count for each in self.branches) if self.branches else count
+        return (
+            next(filter(None, map(Prepared.locked, self.branches)), None) if self.branches else None
+        )
 
 
 def prepare(inlet: Inlet, shaped: Shaped, idempotency_key: str | None = None) -> Prepared:
     """Raises Refusal for a part that its limits could never admit."""
     _check_costs(inlet, shaped)
     # A request that only halts is an error, so its key stays free for the mended one.
-    halts = not shaped.skipped and all(part.body is None for part in shaped.parts)
-    key = None if halts else idempotency_key or None
+    useful = idempotency_key and (shaped.skipped or any(p.body is not None for p in shaped.parts))
+    key = idempotency_key if useful else None
     submission = Submission(inlet.name, shaped.parts, shaped.skipped, key, bool(inlet.branches))
+    if not inlet.branches:
+        return Prepared(inlet, submission)
     return Prepared(inlet, submission, [_branch(one, shaped.onward) for one in inlet.branches])
 
 

@@ -32,15 +32,15 @@ class Load:
             return self.units
         return self.measures.get(measure, self.units if measure in CALLS else 0)
 
-    def add(self, cost: Cost, sign: int = 1, priority: int = 0) -> None:
-        self.count += sign
+    def add(self, cost: Cost, count: int = 1, priority: int = 0) -> None:
+        self.count += count
         if isinstance(cost, int):
-            self.units += sign * cost
+            self.units += count * cost
         else:
-            self.units += sign
-            self.measures = _sum(self.measures, cost, sign)
+            self.units += count
+            self.measures = _sum(self.measures, cost, count)
         if priority:
-            self.levels = _sum(self.levels, {_level(priority): 1}, sign)
+            self.levels = _sum(self.levels, {_level(priority): 1}, count)
 
     def copy(self) -> Load:
         return Load(self.count, self.units, self.measures, self.levels)
@@ -91,8 +91,8 @@ def _level(priority: int) -> int:
     return priority >> spare_bits << spare_bits
 
 
-def _sum(totals: Mapping[K, int], more: Mapping[K, int], sign: int) -> dict[K, int]:
+def _sum(totals: Mapping[K, int], more: Mapping[K, int], times: int) -> dict[K, int]:
     summed = dict(totals)
     for name, amount in more.items():
-        summed[name] = summed.get(name, 0) + sign * amount
+        summed[name] = summed.get(name, 0) + times * amount
     return {name: total for name, total in summed.items() if total}

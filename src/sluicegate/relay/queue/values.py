@@ -189,7 +189,7 @@ class Ahead:
     stopped: Container[str]  # the keys for which a time of leaving would mean nothing
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Submission:
     """One request's parts. Those whose body is None are recorded as halted."""
 
@@ -200,7 +200,7 @@ class Submission:
     passed_on: bool = False  # its parts go to other flows, and this one keeps none
 
 
-@dataclass(frozen=True)
+@dataclass
 class Receipt:
     """The answer to a submission. Each sequence but `skipped` has an entry for each part.
 

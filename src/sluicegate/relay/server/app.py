@@ -108,13 +108,13 @@ class Relay:
         )
         undo.push_async_callback(admin.close)
 
-        app = ports.application()
+        app = web.Application()
         app.router.add_post("/flows/{name}", posts.post)
         app.router.add_get("/flows/{name}", posts.get)
         app.router.add_post("/budgets/{name}/permits", permits.take)
         app.router.add_post("/budgets/{name}/permits/{id}", permits.report)
         proxies.mount(app)
-        admin_app = ports.application() if config.admin_listen else app
+        admin_app = web.Application() if config.admin_listen else app
         for each in (app, admin_app) if config.admin_listen else (app,):
             each.router.add_get("/healthz", self._health)
         admin.mount(admin_app)
@@ -126,7 +126,7 @@ class Relay:
         for name, proxy in config.proxies.items():
             self.proxy_urls[name] = f"{self.url}/proxies/{name}"
             if proxy.listen:
-                proxies.mount_alone(own := ports.application(), name)
+                proxies.mount_alone(own := web.Application(), name)
                 self.proxy_urls[name] = url = await ports.bind(own, proxy.listen)
                 log.info("A proxy has its own port.", extra={"proxy": name, "url": url})
         undo.push_async_callback(self._drain)

@@ -7,6 +7,8 @@ import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 
+from aiohttp import web
+
 from ... import Throttle
 from ...clock import Clock
 from ..api.bodies import Buffers
@@ -40,7 +42,7 @@ async def _serve(config: Config, throttle: Throttle, on_ready: Callable[[str], o
         live = LiveProxy(proxy, throttle, Callers(throttle.name or name), turns, room, Clock())
         undo.push_async_callback(live.retire)
         ports = Ports(None, room, undo)
-        app = ports.application()
+        app = web.Application()
         ProxiesApi({name: live}, Buffers(), room, ports.hang_ups).mount_alone(app, name)
         url = await ports.bind(app, config.listen)
         ports.start()

@@ -6,14 +6,17 @@ import asyncio
 import ssl
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from ... import StoreUnavailable
 from ..._db.faults import StoreDamaged
 from ..api import bodies
 from ..api.hang_ups import HangUps
-from ..api.problems import problem, problems
+from ..api.problems import NO_STORE, problem, problem_for
 from ..callers import STOPPING
 from ..config import Address
 from ..insulation.descriptors import Descriptors
@@ -38,21 +41,6 @@ class Ports:
         self._requests = 0
         self._stopping = False
 
-    def application(self) -> web.Application:
-        @web.middleware
-        async def count(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if self._stopping:
-                response = problem(Refusal(503, STOPPING, 1))
-                response.force_close()
-                return response
-            self._requests += 1
-            try:
-                return await problems(request, handler, self._on_damage)
-            finally:
-                self._requests -= 1
-
-        return web.Application(middlewares=[count])
-
     async def bind(self, app: web.Application, address: Address) -> str:
         """Returns its URL. Nothing is accepted before `start`."""
         runner = web.AppRunner(
@@ -66,6 +54,8 @@ class Ports:
         self._undo.push_async_callback(runner.cleanup)
         assert runner.server
         self.hang_ups.follow(runner.server)
+        # A middleware would do, but aiohttp then runs one of its own too.
+        runner.server.request_handler = partial(self._handle, runner.server.request_handler)
         listener = Listener(runner.server, self._tls, self._descriptors)
         self._undo.callback(listener.close)
         self._listeners.append(listener)
@@ -87,3 +77,22 @@ class Ports:
                 while self._requests:
                     stop_waiting()
                     await asyncio.sleep(0.01)
+
+    async def _handle(self, app: Handler, request: Any) -> web.StreamResponse:
+        if self._stopping:
+            response = problem(Refusal(503, STOPPING, 1))
+            response.force_close()
+            return response
+        self._requests += 1
+        try:
+            return await app(request)
+        except (Refusal, StoreUnavailable) as error:
+            # Its frames hold the body in a cycle, which would keep it in memory until a collection.
+            error.__traceback__ = None
+            if isinstance(error, StoreDamaged):
+                self._on_damage(error)
+            return problem(error if isinstance(error, Refusal) else NO_STORE)
+        except Exception as error:
+            return problem_for(error)
+        finally:
+            self._requests -= 1

@@ -21,7 +21,7 @@ Outcome = Part | Onward | None
 """None stands for a part that `where` drops."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Shaped:
     """`parts` in document order, halted ones included, and the positions that `where` dropped.
 
@@ -35,7 +35,8 @@ class Shaped:
 
     @property
     def part_count(self) -> int:
-        return len(self.parts) + sum(len(each.parts) for each in self.onward.values())
+        count = len(self.parts)
+        return count + sum(len(e.parts) for e in self.onward.values()) if self.onward else count
 
     @classmethod
     def of(cls, outcomes: Iterable[Outcome]) -> Shaped:

@@ -26,7 +26,7 @@ encode = json.JSONEncoder(separators=(",", ":")).encode
 
 def micros(seconds: float) -> int:
     """Capped at some 30,000 years, so that a sum of them still fits a column."""
-    return round(min(seconds, 1e12) * SECOND)
+    return round((seconds if seconds < 1e12 else 1e12) * SECOND)
 
 
 def seconds_or_none(moment: int | None) -> float | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any, Literal
 
 from ..engines.base import Db, Row
@@ -74,6 +75,9 @@ class Tally:
     losses: dict[State, Sequence[Any]] = field(default_factory=dict)
 
 
+_read_settings = lru_cache(256)(json.loads)  # whose lists are replaced, and never changed
+
+
 class FlowRow:
     """A flow, and those of its lines that the transaction has read."""
 
@@ -85,7 +89,7 @@ class FlowRow:
         self.holder: str | None = row[3]
         self.revision: int = row[4]
         self.sweep_at: int = row[5]
-        self.settings = Settings(**json.loads(row[6]))
+        self.settings = Settings(**_read_settings(row[6]))
         self.tally = tally = Tally(**json.loads(row[7]))
         self.load = Load(tally.counts["queued"], tally.units, tally.measures, dict(tally.levels))
         self.trouble = Trouble(*tally.trouble) if tally.trouble else None
@@ -101,9 +105,12 @@ class FlowRow:
             [*load.levels.items()],
         )
         tally.trouble = self.trouble
+        said, settings = vars(self.settings), self.stored[6]
+        if said != _read_settings(settings):
+            settings = encode(said)
         return (
             self.id, self.name, self.budget, self.holder, self.revision, self.sweep_at,
-            encode(vars(self.settings)), encode(vars(tally)),
+            settings, encode(vars(tally)),
         )  # fmt: skip
 
     @property

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
 
 from ..engines.base import Db, Row
 from ..values import FINAL, REPLAYABLE, ClaimEnd, State
@@ -19,6 +21,8 @@ EXPIRED = "It expired before it could be delivered."
 OUTDATED = "A newer message came while this one was being sent, or after it had ended."
 
 _ADDED_TO = ("bytes", "claims", "attempts", "failures")
+_LIKENESS, _BYTES = attrgetter("key", "cost", "rank", "state", "due"), attrgetter("bytes")
+_MOVED = ("state", "reason", "due", "bytes")
 _TRAFFIC = ("arrived", "released", "delivered", "failed", "refused")
 
 
@@ -41,9 +45,11 @@ class UnitOfWork:
             if flow.stepped_back(now):
                 rotation.follow_clock_back(db, flow, now)
 
-    def tally(self, flow: FlowRow, message: MessageRow, sign: int) -> None:
-        """Count a message into (+1) or out of (-1) its state. Its line must have been read."""
-        self._tally(flow, message, message.state, message.due, message.bytes, sign)
+    def tally_new(self, flow: FlowRow, messages: Sequence[MessageRow]) -> None:
+        """Count messages into their states. Their lines must have been read."""
+        for _, run in groupby(messages, _LIKENESS):
+            first = (alike := list(run))[0]
+            self._tally(flow, first, first.state, first.due, len(alike), sum(map(_BYTES, alike)))
 
     def move(
         self,
@@ -79,9 +85,10 @@ class UnitOfWork:
                 columns["subject"] = None
         elif state == "queued":
             flow.sweep_by(message.expires)
-        self._tally(flow, message, message.state, message.due, message.bytes, -1)
-        self._tally(flow, message, state, due, message.bytes + grown, 1)
-        self.update(message, state=state, reason=reason, due=due, bytes=grown, **columns)
+        self._tally(flow, message, message.state, message.due, -1, -message.bytes)
+        self._tally(flow, message, state, due, 1, message.bytes + grown)
+        names, values = (*_MOVED, *columns), (state, reason, due, grown, *columns.values())
+        self._updates[names, values].append(message.seq)
 
     def move_all(
         self, flow: FlowRow, messages: Sequence[MessageRow], state: State, reason: str | None = None
@@ -96,7 +103,7 @@ class UnitOfWork:
         self._updates[(*columns,), (*columns.values(),)].append(message.seq)
 
     def erase(self, flow: FlowRow, message: MessageRow) -> None:
-        self.tally(flow, message, -1)
+        self._tally(flow, message, message.state, message.due, -1, -message.bytes)
         self._erased.append(message.seq)
 
     def new_rows(self, table: str, columns: str) -> list[Row]:
@@ -149,28 +156,29 @@ class UnitOfWork:
             self.db.notify()
 
     def _tally(
-        self, flow: FlowRow, message: MessageRow, state: State, due: int, size: int, sign: int
+        self, flow: FlowRow, message: MessageRow, state: State, due: int, count: int, size: int
     ) -> None:
+        """So many messages like this one, of `size` together, join a state or if negative leave."""
         tally = flow.tally
-        tally.counts[state] += sign
-        tally.bytes += sign * size
+        tally.counts[state] += count
+        tally.bytes += size
         if state == "queued":
             line, cost, rank = flow.touch(message.key), decode_cost(message.cost), message.rank
-            if sign < 0:
+            if count < 0:
                 line.rank_is_stale |= bool(line.load.levels) and rank == line.rank
             elif rank < line.rank or not line.load.count:
                 # It may fit in less of the limit than the head that it has passed.
                 line.rank, line.limit_until = rank, 0 if line.load.count else line.limit_until
-            line.load.add(cost, sign, -rank)
-            flow.load.add(cost, sign, -rank)
+            line.load.add(cost, count, -rank)
+            flow.load.add(cost, count, -rank)
             if due:
-                line.retry_count += sign
+                line.retry_count += count
             else:
                 line.gather_until = 0
         elif state == "sending":
-            flow.touch(message.key).sending += sign
+            flow.touch(message.key).sending += count
         elif state in GIVE_WAY:
-            tally.spare += sign * size
+            tally.spare += size
 
     def _release_successors(self) -> None:
         """Each waited for an older message to end, and takes its place if it was not sent."""

@@ -12,7 +12,7 @@ from ...part import PLAIN
 from ..engines.base import Db
 from ..records.codec import ROW_BYTES, SECOND, digest, encode, micros
 from ..records.flows import FLOW_COLUMNS, FlowRow
-from ..records.messages import BEHIND, MessageRow, find_messages
+from ..records.messages import BEHIND, CHUNK, MessageRow, find_messages
 from ..records.unit_of_work import UnitOfWork
 from ..retention import can_make_room, make_room, receipt_lifetime
 from ..values import WAITING, Ahead, Full, NotInstalled, Receipt, State, Submission
@@ -107,25 +107,31 @@ class Enqueuer:
         self._note_seen(flow, draft)
         messages = work.new_rows("queue_messages", _MESSAGE_COLUMNS)
         bodies = work.new_rows("queue_parts", _PART_COLUMNS)
+        untallied = []
         for position, (part, fate) in enumerate(zip(submission.parts, [*draft.fates], strict=True)):
             if fate == "duplicate" or fate == "halted":
                 flow.count(fate)
                 if fate == "duplicate" or not flow.settings.keep:
                     continue
-            state = cast(State, fate)
+            state = cast("State", fate)
             joins, cost, eta = draft.joins.get(position, now), part.cost, etas[position]
             message = MessageRow(
                 draft.first + position, draft.tokens[position], part.key,
                 str(cost) if isinstance(cost, int) else encode(cost), state, tally.tail + position,
-                joins + life if state == "queued" else joins, joins + life, draft.sizes[position],
+                joins + life if fate == "queued" else joins, joins + life, draft.sizes[position],
                 0, -part.handling.priority, joins, draft.subjects.get(position),
             )  # fmt: skip
             if message.subject:
-                message = self._supersede(flow, draft, message)
-            work.tally(flow, message, 1)
+                work.tally_new(flow, [message := self._supersede(flow, draft, message)])
+            else:
+                untallied.append(message)
             extra = flow.id, now, None if eta is None else micros(eta), len(part.body or b"")
             messages.append(message[:_OF_THE_ROW] + extra)
             bodies.append((message.seq, draft.contexts[position], part.index, part.size, part.body))
+            if len(untallied) == CHUNK:
+                work.tally_new(flow, untallied)
+                untallied.clear()
+        work.tally_new(flow, untallied)
         tally.tail += len(submission.parts)
         flow.arrived += len(submission.parts) - draft.fates.count("duplicate")
         flow.revision += bool(submission.parts) and flow.holder != self._relay
