@@ -19,8 +19,8 @@ from ..relay.destinations.email.message import MailMaker
 from ..relay.destinations.http.request import RequestMaker
 from ..relay.destinations.scrub import Scrubber
 from ..relay.documents import media
+from ..relay.insulation.executor import Executor
 from ..relay.insulation.processes import Processes
-from ..relay.insulation.turns import Turns
 from ..relay.part import Part
 from ..relay.refusal import Refusal
 from ..relay.shaping import Shaped, shaper_of
@@ -41,7 +41,7 @@ def shape(
     shaper = shaper_of(flow, config.flows)
     job = partial(shaper.shape, body, content_type, *shaper.visible(headers, query))
     with closing(Processes()) as processes:
-        return asyncio.run(Turns(processes).now_or_in_process(job, len(body)))
+        return asyncio.run(Executor(processes).now_or_in_process(job, len(body)))
 
 
 def preview_of(config: Config, flow: Flow, shaped: Shaped) -> dict[str, list[Shown]]:

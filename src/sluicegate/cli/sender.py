@@ -19,8 +19,8 @@ from ..relay.admin import reasons
 from ..relay.admin.reports import Waiting
 from ..relay.budgets import Budgets, overrides
 from ..relay.config import Config, Flow
+from ..relay.insulation.executor import Executor
 from ..relay.insulation.processes import Processes
-from ..relay.insulation.turns import Turns
 from ..relay.intake.accept import Intake, Request, check_idempotency_key
 from ..relay.intake.answers import entries
 from ..relay.intake.group_commit import GroupCommit
@@ -71,10 +71,10 @@ class Sender:
                 flows.install_if_new(config, queue, budgets, name)
             self._queue, self._before = queue, queue.flows(names)
             budgets.overrides = overrides(queue.flows())
-            turns, inlets = Turns(stack.enter_context(closing(Processes()))), {}
+            executor, inlets = Executor(stack.enter_context(closing(Processes()))), {}
             for each in (config.flows[name] for name in names):
                 throttle = None if each.to else budgets.throttle(config, each.budget)
-                inlets[each.name] = Inlet(each, config.flows, throttle, turns)
+                inlets[each.name] = Inlet(each, config.flows, throttle, executor)
             link(inlets)
             self._delivering = [name for name in names if not config.flows[name].to]
             self._inlet = inlets[flow.name]

@@ -9,10 +9,10 @@ from .. import Throttle
 from ..clock import Clock
 from .config import Flow
 from .destinations import open_destination
-from .destinations.placed import Placed
+from .destinations.rationed import Rationed
 from .flows import cut, source
-from .insulation.places import Share
-from .insulation.turns import Turns
+from .insulation.executor import Executor
+from .insulation.rations import Share
 from .queue import Vault
 from .rendering import Renderer
 from .shaping import shaper_of
@@ -22,7 +22,7 @@ class Inlet:
     """What takes a flow's requests in. One with `to` has `branches`, and no throttle."""
 
     def __init__(
-        self, flow: Flow, flows: Mapping[str, Flow], throttle: Throttle | None, turns: Turns
+        self, flow: Flow, flows: Mapping[str, Flow], throttle: Throttle | None, executor: Executor
     ) -> None:
         self.flow = flow
         self.name = flow.name
@@ -33,7 +33,7 @@ class Inlet:
         self.handshake = None
         if flow.handshake is not None:
             self.handshake = Renderer({"handshake": flow.handshake}, {}, None)
-        self.turns = turns
+        self.executor = executor
         self.branches: Sequence[Inlet] = ()
         self.installed = True
         self.unlocked = asyncio.Event()  # clear while a large request has the flow's rows locked
@@ -50,13 +50,15 @@ class LiveFlow(Inlet):
         flow: Flow,
         throttle: Throttle,
         share: Share,
-        turns: Turns,
+        executor: Executor,
         clock: Clock | None = None,
         vault: Vault | None = None,
     ) -> None:
-        super().__init__(flow, {}, throttle, turns)
+        super().__init__(flow, {}, throttle, executor)
         self.share = share
-        self.destination = Placed(open_destination(flow, turns, clock or Clock(), vault), share)
+        self.destination = Rationed(
+            open_destination(flow, executor, clock or Clock(), vault), share
+        )
         self.cut = cut(flow, None)
 
 

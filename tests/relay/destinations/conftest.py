@@ -4,17 +4,17 @@ import pytest
 
 from sluicegate.relay.config import parse_config
 from sluicegate.relay.destinations import Parcel, open_destination
+from sluicegate.relay.insulation.executor import Executor
 from sluicegate.relay.insulation.processes import Processes
-from sluicegate.relay.insulation.turns import Turns
 from sluicegate.relay.part import Part
 from sluicegate.testing import FakeClock
 from tests.support.tls import Authority
 
 
 class Opened:
-    def __init__(self, tables, turns, clock):
+    def __init__(self, tables, executor, clock):
         flow = parse_config(f'[flows.alerts]\nlimit = "1/s"\n{tables}').flows["alerts"]
-        self.destination = open_destination(flow, turns, clock)
+        self.destination = open_destination(flow, executor, clock)
         self.confirmed = 0
 
     async def send(
@@ -38,7 +38,7 @@ async def opened(clock):
     made, processes = [], Processes()
 
     def open_one(tables):
-        made.append(Opened(tables, Turns(processes), clock))
+        made.append(Opened(tables, Executor(processes), clock))
         return made[-1]
 
     yield open_one

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from sluicegate.relay.config import parse_config
-from sluicegate.relay.insulation import descriptors, places
-from sluicegate.relay.insulation.places import Place, Places
+from sluicegate.relay.insulation import descriptors, rations
+from sluicegate.relay.insulation.rations import Ration, Rations
 from sluicegate.relay.server import event_loop
 from tests.support.receiver import HANG, Receiver
 from tests.support.relay import LINES, PATIENCE, LocalRelay, RelayProcess, flow, until
@@ -67,21 +67,21 @@ def test_the_soft_limit_on_open_files_is_raised_to_the_hard_one(tmp_path, receiv
 
 
 class Crowd:
-    """Flows whose deliveries hold their places until told, on a clock that stands still."""
+    """Flows whose deliveries hold their rations until told, on a clock that stands still."""
 
     def __init__(self, count, monkeypatch):
         self.now, self.holding, self.tasks = 0.0, {}, []
-        monkeypatch.setattr(places, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(rations, "time", SimpleNamespace(monotonic=lambda: self.now))
         table = parse_config(flow("f", "http://127.0.0.1:9/")).flows["f"]
-        self.places = Places()
-        self.places.set_flows(dict.fromkeys([*range(count), "healthy"], table))
+        self.rations = Rations()
+        self.rations.set_flows(dict.fromkeys([*range(count), "healthy"], table))
 
     def held(self, name):
         return sum(holder == name for holder in self.holding.values())
 
     async def ask(self, *names):
         async def deliver(name):
-            async with Place(self.places.share(name)):
+            async with Ration(self.rations.share(name)):
                 self.holding[end := asyncio.Event()] = name
                 await end.wait()
 
@@ -96,9 +96,9 @@ class Crowd:
 
     async def advance(self, seconds):
         self.now += seconds
-        if timer := self.places._timer:
+        if timer := self.rations._timer:
             timer.cancel()
-            self.places._due()
+            self.rations._due()
         await self.settle()
 
     async def settle(self):
@@ -108,16 +108,16 @@ class Crowd:
 
 @pytest.fixture
 async def crowd(room, monkeypatch):
-    room(500)  # for 400 places
+    room(500)  # for 400 rations
     yield (crowd := Crowd(1000, monkeypatch))
     for task in crowd.tasks:
         task.cancel()
     await asyncio.gather(*crowd.tasks, return_exceptions=True)
-    assert not crowd.places._used.total() and not crowd.places._waiting
+    assert not crowd.rations._used.total() and not crowd.rations._waiting
 
 
 @pytest.mark.parametrize("after", [0, 10, 29])
-async def test_a_thousand_flows_that_hang_leave_places_for_a_healthy_one(crowd, after):
+async def test_a_thousand_flows_that_hang_leave_rations_for_a_healthy_one(crowd, after):
     await crowd.ask(*range(1000))
     for _ in range(2 * after):
         await crowd.advance(0.5)
@@ -126,7 +126,7 @@ async def test_a_thousand_flows_that_hang_leave_places_for_a_healthy_one(crowd, 
     assert crowd.held("healthy") == 1
 
     await crowd.end(lambda name: name == "healthy")
-    assert crowd.places.share("healthy").most_in_flight() == 32
+    assert crowd.rations.share("healthy").most_in_flight() == 32
     await crowd.ask(*["healthy"] * 32)
     assert crowd.held("healthy") == 32
     assert len(crowd.holding) <= 400
@@ -144,8 +144,8 @@ async def test_flows_that_hang_all_get_their_turn_and_one_trial_at_most(crowd):
     assert len(crowd.holding) == 200
 
 
-async def test_an_untried_flow_starts_few_deliveries_when_places_are_scarce(crowd):
-    assert crowd.places.share(0).most_in_flight() == 1
+async def test_an_untried_flow_starts_few_deliveries_when_rations_are_scarce(crowd):
+    assert crowd.rations.share(0).most_in_flight() == 1
 
 
 @pytest.mark.parametrize("kind", ["http", "email"])
@@ -189,13 +189,13 @@ async def test_a_delivery_that_times_out_unread_gives_up_its_descriptor(tmp_path
 
 async def test_further_addresses_of_a_silent_host_are_tried_only_while_there_is_room(crowd):
     with ExitStack() as sockets:
-        async with Place(crowd.places.share(0)):
+        async with Ration(crowd.rations.share(0)):
             for _ in range(101):
-                last = sockets.enter_context(Place.current().open_socket())
+                last = sockets.enter_context(Ration.current().open_socket())
             with pytest.raises(OSError, match="Too many open files"):
-                Place.current().open_socket()
+                Ration.current().open_socket()
             last.close()
-            Place.current().open_socket().close()
+            Ration.current().open_socket().close()
 
 
 async def test_one_flows_requests_leave_connections_for_the_others(tmp_path, receiver, monkeypatch):

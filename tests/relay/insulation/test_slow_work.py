@@ -19,11 +19,11 @@ from sluicegate.relay.config import parse_config
 from sluicegate.relay.destinations.email.message import MailMaker
 from sluicegate.relay.documents import deadline
 from sluicegate.relay.documents.deadline import Overrun
+from sluicegate.relay.insulation import executor
 from sluicegate.relay.insulation import processes as pool
-from sluicegate.relay.insulation import turns
+from sluicegate.relay.insulation.executor import Executor
 from sluicegate.relay.insulation.processes import Processes
-from sluicegate.relay.insulation.turns import Turns
-from sluicegate.relay.intake.lines import Lines
+from sluicegate.relay.intake.waiting_room import WaitingRoom
 from sluicegate.relay.refusal import Refusal
 from sluicegate.relay.shaping import Shaped, shaper_of
 from tests.support.receiver import Reply
@@ -92,7 +92,7 @@ async def processes():
 async def test_slow_work_is_given_up_on_the_event_loop_and_not_refused(processes, settings, body):
     shape = partial(shaper(settings).shape, body, "", {}, {})
     with pytest.raises(Overrun):
-        Turns(processes).try_now(shape, len(body))
+        Executor(processes).try_now(shape, len(body))
 
 
 @pytest.mark.parametrize("crowding", [1, 10])
@@ -101,34 +101,34 @@ async def test_a_flow_that_has_had_its_share_of_the_loop_must_go_elsewhere(
 ):
     clock = SimpleNamespace(now=0, used=0)
     clock.monotonic, clock.thread_time = lambda: clock.now, lambda: clock.used
-    monkeypatch.setattr(turns, "time", clock)
+    monkeypatch.setattr(executor, "time", clock)
     monkeypatch.setattr(deadline, "time", clock)
 
     def compute():
         clock.used += 0.004
         clock.now += 0.004 * crowding
 
-    greedy = Turns(processes)
+    greedy = Executor(processes)
     for _ in range(7):
         greedy.try_now(compute, 0)
     with pytest.raises(Overrun):
         greedy.try_now(int, 0)
-    assert Turns(processes).try_now(int, 0) == 0
+    assert Executor(processes).try_now(int, 0) == 0
     clock.now += 0.004
     assert greedy.try_now(int, 0) == 0
 
 
 async def test_a_flow_has_only_so_much_at_the_store_at_once():
-    await (lines := Lines()).enter_store(2000)
-    behind = asyncio.create_task(lines.enter_store(1))
+    await (room := WaitingRoom()).enter_store(2000)
+    behind = asyncio.create_task(room.enter_store(1))
     assert not (await asyncio.wait([behind], timeout=0.01))[0]
-    lines.leave_store(2000)
+    room.leave_store(2000)
     await behind
 
 
 async def test_ordinary_messages_need_no_worker_process(tmp_path, receiver, monkeypatch):
     for name in ("TRIAL_SECONDS", "_MOST_SECONDS_OWED"):  # here a collection can take longer
-        monkeypatch.setattr(turns, name, 10)
+        monkeypatch.setattr(executor, name, 10)
     more = """split.xpath = '//p'\nkey = '$xpath("@id")'\nwhere = '$body.matches(".*id.*")'"""
     text = flow("f", receiver.url + '/$xpath(\\"@id\\")', more=more)
     async with LocalRelay(tmp_path, text) as relay:

@@ -12,7 +12,7 @@ from functools import partial
 from aiohttp import web
 
 from ..documents import media
-from ..insulation.turns import Turns
+from ..insulation.executor import Executor
 from ..refusal import Refusal
 
 STALL_SECONDS = 30.0
@@ -53,13 +53,13 @@ class Buffers:
 
     def __init__(self) -> None:
         self.used = 0
-        self._by_flow = Counter[Turns | None]()
+        self._by_flow = Counter[Executor | None]()
 
-    def add(self, flow: Turns | None, size: int) -> None:
+    def add(self, flow: Executor | None, size: int) -> None:
         self.used += size
         self._by_flow[flow] += size
 
-    def without_the_fullest(self, but: Turns | None) -> int:
+    def without_the_fullest(self, but: Executor | None) -> int:
         return self.used - max(
             (n for flow, n in self._by_flow.items() if flow is not but), default=0
         )
@@ -68,13 +68,13 @@ class Buffers:
 class Body:
     """One request's body. Its bytes count against `buffers` until the `with` block ends.
 
-    `turns` are those of the flow that it is for.
+    `executor` is that of the flow that it is for.
     """
 
     def __init__(
-        self, buffers: Buffers, request: web.Request, most: int, turns: Turns | None = None
+        self, buffers: Buffers, request: web.Request, most: int, executor: Executor | None = None
     ) -> None:
-        self._turns = turns
+        self._executor = executor
         self._buffers = buffers
         self._request = request
         self._most = most
@@ -84,7 +84,7 @@ class Body:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._buffers.add(self._turns, -self._reserved)
+        self._buffers.add(self._executor, -self._reserved)
 
     async def read(self) -> bytes:
         """The whole body, decompressed."""
@@ -119,7 +119,11 @@ class Body:
 
     async def _inflate(self, packed: bytes, coding: str) -> bytes:
         step, body = partial(next, _unpacked(packed, coding), None), io.BytesIO()
-        run = partial(self._turns.now_or_in_thread, size=0) if self._turns else asyncio.to_thread
+        run = (
+            partial(self._executor.now_or_in_thread, size=0)
+            if self._executor
+            else asyncio.to_thread
+        )
         try:
             while (chunk := await run(step)) is not None:
                 size = body.tell() + len(chunk)
@@ -138,10 +142,11 @@ class Body:
         size = self._reserved + more
         room = max(MOST_BUFFERED, self._most) + (_ROOM_FOR_SMALL if size <= _SMALL else 0)
         if self._buffers.used + more > room and (
-            self._buffers.without_the_fullest(but=self._turns) + more > min(ROOM_FOR_OTHERS, room)
+            self._buffers.without_the_fullest(but=self._executor) + more
+            > min(ROOM_FOR_OTHERS, room)
         ):
             raise Refusal(503, "The relay is taking in too many large bodies. Try again.", 1)
-        self._buffers.add(self._turns, more)
+        self._buffers.add(self._executor, more)
         self._reserved += more
 
     def _check_size(self, size: int) -> None:

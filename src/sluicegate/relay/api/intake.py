@@ -65,7 +65,7 @@ class IntakeApi:
         lines = inlet.handshake.constants
         if request.method == "GET" and not lines:
             job = partial(inlet.handshake.render, seen)
-            lines = dict((await inlet.turns.now_or_in_process(job, 0)).lines)
+            lines = dict((await inlet.executor.now_or_in_process(job, 0)).lines)
         return _plain(lines.get("handshake", ""))
 
     def _inlet(self, name: str) -> Inlet:
@@ -88,7 +88,7 @@ class IntakeApi:
             return busy
         self._in_progress[inlet.name] += 1
         try:
-            with Body(self._buffers, request, flow.max_body, inlet.turns) as body:
+            with Body(self._buffers, request, flow.max_body, inlet.executor) as body:
                 try:
                     receipt = await self._intake.accept(inlet, await _read(inlet, request, body))
                 except _Challenge as challenge:
@@ -110,7 +110,7 @@ async def _read(inlet: Inlet, request: web.Request, reader: Body) -> Request:
     if inlet.flow.secret:
         signed = Signed(request.headers, body, request.raw_path)
         verify = partial(auth.verify_signature, inlet.flow, signed)
-        key, challenge = await inlet.turns.now_or_in_thread(verify, len(body))
+        key, challenge = await inlet.executor.now_or_in_thread(verify, len(body))
         if challenge is not None:
             raise _Challenge(challenge)
     content_type = request.headers.get("Content-Type") or "application/octet-stream"
@@ -156,11 +156,11 @@ async def _answer(inlet: Inlet, request: web.Request, receipt: Receipt) -> web.S
     if count == 1:
         return web.Response(status=202, body=answer(receipt), headers=headers)
     if count <= ENTRIES_IN_A_CHUNK:
-        body = await inlet.turns.now_or_in_thread(partial(answer, receipt), count * ENTRY_BYTES)
+        body = await inlet.executor.now_or_in_thread(partial(answer, receipt), count * ENTRY_BYTES)
         return web.Response(status=202, body=body, headers=headers)
     response, rest = web.StreamResponse(status=202, headers=headers), chunks(receipt)
     with suppress(ConnectionError):
         await response.prepare(request)
-        while chunk := await inlet.turns.in_thread(partial(next, rest, b"")):
+        while chunk := await inlet.executor.in_thread(partial(next, rest, b"")):
             await response.write(chunk)
     return response

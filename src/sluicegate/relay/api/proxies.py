@@ -61,7 +61,7 @@ class ProxiesApi:
         live.calls += 1
         try:
             with (
-                Body(self._buffers, request, live.proxy.max_body, live.turns) as body,
+                Body(self._buffers, request, live.proxy.max_body, live.executor) as body,
                 self._hang_ups.cancelling(request),
             ):
                 return await Call(live, request, prefix, body.reserve).make()

@@ -2,7 +2,7 @@
 
 from ...clock import Clock
 from ..config import Flow
-from ..insulation.turns import Turns
+from ..insulation.executor import Executor
 from .base import Confirm, Destination, Lapsed, Parcel, Result
 from .email.destination import EmailDestination
 from .http.destination import HttpDestination
@@ -12,10 +12,10 @@ __all__ = ["Confirm", "Destination", "Lapsed", "Parcel", "Result", "open_destina
 
 
 def open_destination(
-    flow: Flow, turns: Turns, clock: Clock, vault: Vault | None = None
+    flow: Flow, executor: Executor, clock: Clock, vault: Vault | None = None
 ) -> Destination:
     """Nothing is connected until the first delivery, so this needs no event loop."""
     if flow.http:
-        return HttpDestination(flow, flow.http, turns, clock, vault)
+        return HttpDestination(flow, flow.http, executor, clock, vault)
     assert flow.email
-    return EmailDestination(flow, flow.email, turns, clock, vault)
+    return EmailDestination(flow, flow.email, executor, clock, vault)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from ...replies import Advice, Verdict
-from ..insulation.turns import Turns
+from ..insulation.executor import Executor
 from ..part import Part
 
 Confirm = Callable[[], Awaitable[float | None]]
@@ -86,10 +86,10 @@ class Destination(Protocol):
     async def close(self) -> None: ...
 
 
-async def insulated(turns: Turns, work: Callable[[Part], T], part: Part) -> T:
+async def insulated(executor: Executor, work: Callable[[Part], T], part: Part) -> T:
     """`work` may be pickled for a worker process, so it holds no secret that it can do without."""
     size = sum(len(each.body or b"") for each in (part, *part.members))
-    return await turns.now_or_in_process(partial(work, part), size)
+    return await executor.now_or_in_process(partial(work, part), size)
 
 
 def split_headers(part: Part) -> dict[str, str]:

@@ -12,28 +12,28 @@ from typing import Any
 import aiohttp
 from aiohttp.connector import Connection
 
-from ..insulation.places import Place
+from ..insulation.rations import Ration
 
 MAX_READ = 64 * 1024
 OpenSocket = Callable[[aiohttp.AddrInfoType], socket.socket]
 
 
 def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    place = Place.current()
-    return (place.open_socket if place else socket.socket)(*address[:3])
+    ration = Ration.current()
+    return (ration.open_socket if ration else socket.socket)(*address[:3])
 
 
 class Connector(aiohttp.TCPConnector):
-    """Tells a delivery's place about its connection."""
+    """Tells a delivery's ration about its connection."""
 
     def __init__(self, tls: ssl.SSLContext | None, sockets: OpenSocket = open_socket) -> None:
         super().__init__(limit=0, ssl=tls or True, socket_factory=sockets)
 
     async def connect(self, *arguments: Any, **options: Any) -> Connection:
         connection = await super().connect(*arguments, **options)
-        if (place := Place.current()) and (transport := connection.transport):
-            place.use(transport)
-            connection.add_callback(partial(place.keep, transport))
+        if (ration := Ration.current()) and (transport := connection.transport):
+            ration.use(transport)
+            connection.add_callback(partial(ration.keep, transport))
         return connection
 
 

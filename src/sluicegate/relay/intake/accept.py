@@ -11,16 +11,16 @@ from typing import NamedTuple, TypeVar
 
 from ... import StoreUnavailable
 from ..documents.deadline import Overrun
+from ..insulation.executor import SMALL
 from ..insulation.processes import WorkerLost
-from ..insulation.turns import SMALL
 from ..live_flow import Inlet
 from ..queue import Queue, Receipt
 from ..refusal import Refusal
 from ..shaping import Shaped
 from .answers import ENTRY_BYTES, answer
 from .group_commit import GroupCommit
-from .lines import Lines
 from .prepared import Prepared, prepare, read_limits
+from .waiting_room import WaitingRoom
 
 T = TypeVar("T")
 log = logging.getLogger("sluicegate.relay")
@@ -57,29 +57,31 @@ class Intake:
     def __init__(self, queue: Queue, commits: GroupCommit) -> None:
         self._queue = queue
         self._commits = commits
-        self._lines = defaultdict[str, Lines](Lines)
+        self._rooms = defaultdict[str, WaitingRoom](WaitingRoom)
 
     async def accept(self, inlet: Inlet, request: Request) -> Receipt:
         """Returns once the messages are on the disk, or raises Refusal and has queued none."""
         check_idempotency_key(request.idempotency_key)
         if not (request.content_type.isascii() and request.content_type.isprintable()):
             raise Refusal(400, "Content-Type must be printable ASCII, such as application/json.")
-        lines = self._lines[inlet.name]
-        taking = _Taking(self._queue, self._commits, inlet, lines, request)
+        room = self._rooms[inlet.name]
+        taking = _Taking(self._queue, self._commits, inlet, room, request)
         del request
         try:
             receipt = await taking.take()
         except _BehindAFault:
             raise
         except StoreUnavailable:
-            lines.store_faults += 1
+            room.store_faults += 1
             raise
         except WorkerLost as error:
             log.error("%s The machine may be short of memory.", error, extra={"flow": inlet.name})
             raise Refusal(503, f"{error} Try again.", 1) from None
         if not receipt.skipped and receipt.states.count("halted") == len(receipt.states):
             size = ENTRY_BYTES * len(receipt.ids)
-            members = await inlet.turns.now_or_in_thread(lambda: json.loads(answer(receipt)), size)
+            members = await inlet.executor.now_or_in_thread(
+                lambda: json.loads(answer(receipt)), size
+            )
             raise Refusal(422, NULL_BODY, **members)
         return receipt
 
@@ -92,13 +94,13 @@ class _Taking:
     """One request, on its way to the store."""
 
     def __init__(
-        self, queue: Queue, commits: GroupCommit, inlet: Inlet, lines: Lines, request: Request
+        self, queue: Queue, commits: GroupCommit, inlet: Inlet, room: WaitingRoom, request: Request
     ) -> None:
         self._queue = queue
         self._commits = commits
         self._inlet = inlet
-        self._lines = lines
-        self._faults = lines.store_faults
+        self._room = room
+        self._faults = room.store_faults
         self._request = request
         self._key = request.idempotency_key
         self._size = len(request.body)
@@ -113,7 +115,7 @@ class _Taking:
         except Overrun:
             ready = None
         if ready is None:
-            async with self._lines.large if self._size > SMALL else self._lines.small:
+            async with self._room.large if self._size > SMALL else self._room.small:
                 self._check_store()
                 if receipt := await self._first_answer():
                     return receipt
@@ -122,7 +124,7 @@ class _Taking:
             self._check_store()
             return await self._commits.commit(ready)
         finally:
-            self._lines.leave_store(self._weight)
+            self._room.leave_store(self._weight)
 
     async def _first_answer(self) -> Receipt | None:
         """A repeat gets that whatever its body. The commit finds it for a body that is good."""
@@ -135,14 +137,14 @@ class _Taking:
         if shaper.trivial and self._size <= SMALL:
             return shaper.shape(*request)
         size = 0 if shaper.trivial else self._size
-        return self._inlet.turns.try_now(partial(shaper.shape, *request), size)
+        return self._inlet.executor.try_now(partial(shaper.shape, *request), size)
 
     async def _shape_aside(self) -> Shaped:
         body, content_type, headers, query, _ = self._request
         del self._request  # the body need not stay in memory while its parts are stored
         shaper = self._inlet.shaper
         job = partial(shaper.outcomes, body, content_type, *shaper.visible(headers, query))
-        return Shaped.of(await self._inlet.turns.processes.run(job, self._size > _HUGE))
+        return Shaped.of(await self._inlet.executor.processes.run(job, self._size > _HUGE))
 
     async def _wait_for_store(self, shaped: Shaped) -> Prepared:
         if shaped.part_count > MANY_PARTS:
@@ -150,7 +152,7 @@ class _Taking:
         else:
             prepared = prepare(self._inlet, shaped, self._key)
         self._weight = prepared.part_count + self._size // _BYTES_LIKE_A_PART
-        await self._lines.enter_store(self._weight)
+        await self._room.enter_store(self._weight)
         return prepared
 
     async def _in_thread(self, read_store: Callable[[], T]) -> T:
@@ -158,10 +160,10 @@ class _Taking:
             self._check_store()
             return read_store()
 
-        return await self._inlet.turns.in_thread(unless_it_failed)
+        return await self._inlet.executor.in_thread(unless_it_failed)
 
     def _check_store(self) -> None:
-        if self._lines.store_faults > self._faults:
+        if self._room.store_faults > self._faults:
             raise _BehindAFault
 
 

@@ -107,7 +107,7 @@ class Callbacks:
         size = sum(len(c.body) + len(c.reply.body if c.reply else b"") for c in callbacks)
         try:
             job = partial(_shape_each, inlet.shaper, flow, callbacks)
-            return await inlet.turns.now_or_in_process(job, size)
+            return await inlet.executor.now_or_in_process(job, size)
         except Refusal as too_slow:
             if len(callbacks) == 1:
                 return [too_slow]

@@ -85,7 +85,7 @@ class Call:
             price = partial(
                 live.meter.tally, live.upstream.host, path, upload.kept if metered else b""
             )
-            self._tally = await live.turns.now_or_in_thread(price, len(upload.kept))
+            self._tally = await live.executor.now_or_in_thread(price, len(upload.kept))
         if live.charger.constant:
             return live.charger.constant
         body = upload.kept if live.charger.reads_body else None
@@ -93,7 +93,7 @@ class Call:
         part = Part(body, fields.get("content-type", ""))
         path = self._rest.partition("?")[0] or "/"
         seen = Seen(request.method, path, fields, dict(request.query), part)
-        return await live.turns.now_or_in_process(partial(live.charger, seen), len(body or b""))
+        return await live.executor.now_or_in_process(partial(live.charger, seen), len(body or b""))
 
     def _source_of(self) -> Source:
         fields, oauth = self._headers, self._live.proxy.oauth
@@ -180,7 +180,7 @@ class Call:
             )
             apply = partial(live.rules.apply, advice, reply.status, pairs, body, now, part)
             with suppress(Refusal):  # a rule that takes too long does not apply
-                advice = await live.turns.now_or_in_process(apply, len(part.body or b""))
+                advice = await live.executor.now_or_in_process(apply, len(part.body or b""))
         if live.tokens and token and advice.verdict == "hold" and not advice.seconds:
             live.tokens.refused(token)
         if advice.verdict in ("slow_down", "hold"):

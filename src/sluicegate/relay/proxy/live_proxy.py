@@ -19,7 +19,7 @@ from ..destinations.refresh_token import Vault
 from ..destinations.scrub import Scrubber
 from ..destinations.session import basic
 from ..insulation.descriptors import Descriptors
-from ..insulation.turns import Turns
+from ..insulation.executor import Executor
 from ..templates import Template
 from .addresses import Upstream
 from .charge import Charger
@@ -33,7 +33,7 @@ class LiveProxy:
         proxy: Proxy,
         throttle: Throttle,
         callers: Callers,
-        turns: Turns,
+        executor: Executor,
         descriptors: Descriptors,
         clock: Clock,
         vault: Vault | None = None,
@@ -41,7 +41,7 @@ class LiveProxy:
         self.proxy = proxy
         self.throttle = throttle
         self.callers = callers
-        self.turns = turns
+        self.executor = executor
         self.clock = clock
         self.wait = proxy.wait.total_seconds()
         self.timeout = proxy.timeout.total_seconds()

@@ -95,7 +95,7 @@ class Relay:
         undo.push_async_callback(supervisor.close)
 
         intake = Intake(queue, GroupCommit(queue, supervisor.store, bulk_queue, supervisor.queued))
-        descriptors = supervisor.places.descriptors
+        descriptors = supervisor.rations.descriptors
         posts = IntakeApi(supervisor.flows, intake, self.buffers, descriptors, supervisor.refusals)
         self._ports = ports = Ports(self._tls, descriptors, undo, supervisor.store.note)
         permits = Permits(supervisor.services.budgets, self.buffers, ports.hang_ups)

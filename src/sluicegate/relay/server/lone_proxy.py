@@ -16,8 +16,8 @@ from ..api.proxies import ProxiesApi
 from ..callers import Callers
 from ..config import Config
 from ..insulation import descriptors
+from ..insulation.executor import Executor
 from ..insulation.processes import Processes
-from ..insulation.turns import Turns
 from ..proxy.live_proxy import LiveProxy
 from . import event_loop, logs
 from .ports import Ports
@@ -37,9 +37,12 @@ async def _serve(config: Config, throttle: Throttle, on_ready: Callable[[str], o
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with AsyncExitStack() as undo:
-        room, turns = descriptors.Descriptors(), Turns(undo.enter_context(closing(Processes())))
+        room, executor = (
+            descriptors.Descriptors(),
+            Executor(undo.enter_context(closing(Processes()))),
+        )
         room.divide(0, 0)
-        live = LiveProxy(proxy, throttle, Callers(throttle.name or name), turns, room, Clock())
+        live = LiveProxy(proxy, throttle, Callers(throttle.name or name), executor, room, Clock())
         undo.push_async_callback(live.retire)
         ports = Ports(None, room, undo)
         app = web.Application()

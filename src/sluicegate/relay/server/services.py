@@ -11,7 +11,7 @@ from ...clock import Clock
 from ..callers import Callers, LiveBudget
 from ..config import Config
 from ..insulation.descriptors import Descriptors
-from ..insulation.turns import Turns
+from ..insulation.executor import Executor
 from ..proxy.live_proxy import LiveProxy
 from ..queue import Calling, Queue
 from ..worker import Worker
@@ -32,7 +32,7 @@ class Services:
         self._callers: dict[str, Callers] = {}
 
     def make(
-        self, config: Config, throttle: Callable[[str], Throttle], turns: Mapping[str, Turns]
+        self, config: Config, throttle: Callable[[str], Throttle], executor: Mapping[str, Executor]
     ) -> Made:
         """It may block, and changes nothing until `use`."""
         proxies = {
@@ -40,7 +40,7 @@ class Services:
                 proxy,
                 throttle(proxy.budget),
                 self._callers.get(f"proxies.{name}") or Callers(name),
-                turns[f"proxies.{name}"],
+                executor[f"proxies.{name}"],
                 self._descriptors,
                 self._clock,
                 self._queue.vault,

@@ -18,9 +18,9 @@ from ..budgets import Budgets, overrides
 from ..config import Config
 from ..dispatch.dispatcher import Dispatcher
 from ..flows import cut, sync
-from ..insulation.places import Places
+from ..insulation.executor import Executor
 from ..insulation.processes import Processes
-from ..insulation.turns import Turns
+from ..insulation.rations import Rations
 from ..intake.callbacks import Callbacks
 from ..intake.refusals import Refusals
 from ..live_flow import Inlet, LiveFlow, link
@@ -38,11 +38,11 @@ class Supervisor:
     def __init__(self, config: Config, queue: Queue, clock: Clock | None) -> None:
         self.config = config
         self.store = Worker()
-        self.places = Places()
+        self.rations = Rations()
         self._processes = Processes()
-        self._turns = defaultdict[str, Turns](partial(Turns, self._processes))
+        self._executor = defaultdict[str, Executor](partial(Executor, self._processes))
         self.flows: dict[str, Inlet] = {}
-        self.services = Services(queue, self.store, self.places.descriptors, clock or Clock())
+        self.services = Services(queue, self.store, self.rations.descriptors, clock or Clock())
         self._delivering: dict[str, LiveFlow] = {}
         self._callbacks = Callbacks(queue, self.store, self.flows, self.queued)
         self.refusals = Refusals()
@@ -86,7 +86,7 @@ class Supervisor:
             self._spawn(self._retire(list(self._delivering.values())))
             self.config = config
             self._delivering = {n: one for n, one in flows.items() if isinstance(one, LiveFlow)}
-            self.places.set_flows({name: live.flow for name, live in self._delivering.items()})
+            self.rations.set_flows({name: live.flow for name, live in self._delivering.items()})
             self.flows.clear()
             self.flows.update(flows)
             for retired in self.services.use(services):
@@ -141,16 +141,16 @@ class Supervisor:
         throttle = partial(self._budgets.throttle, config)
         flows: dict[str, Inlet] = {}
         for name, flow in config.flows.items():
-            turns = self._turns[name]
+            executor = self._executor[name]
             if flow.to:
-                flows[name] = Inlet(flow, config.flows, None, turns)
+                flows[name] = Inlet(flow, config.flows, None, executor)
             else:
-                share, vault = self.places.share(name), self._queue.vault
+                share, vault = self.rations.share(name), self._queue.vault
                 flows[name] = LiveFlow(
-                    flow, throttle(flow.budget), share, turns, self._clock, vault
+                    flow, throttle(flow.budget), share, executor, self._clock, vault
                 )
         link(flows)
-        services = self.services.make(config, partial(throttle, waiters=True), self._turns)
+        services = self.services.make(config, partial(throttle, waiters=True), self._executor)
         sync(config, self._queue, self._budgets)
         return flows, services, self._queue.flows()
 

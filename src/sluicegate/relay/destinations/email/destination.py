@@ -10,7 +10,7 @@ from aiosmtplib import SMTP, SMTPException, SMTPRecipientRefused
 from ....clock import Clock
 from ....replies import Advice
 from ...config import Email, Flow
-from ...insulation.turns import Turns
+from ...insulation.executor import Executor
 from ...refusal import Refusal
 from ..base import IDLE, Confirm, Lapsed, Parcel, Result, Unsent, insulated, unfit
 from ..refresh_token import Vault
@@ -21,9 +21,9 @@ from .smtp import Connections, classify
 
 class EmailDestination:
     def __init__(
-        self, flow: Flow, email: Email, turns: Turns, clock: Clock, vault: Vault | None
+        self, flow: Flow, email: Email, executor: Executor, clock: Clock, vault: Vault | None
     ) -> None:
-        self._turns = turns
+        self._executor = executor
         self._from = email.from_.addr_spec
         self._to = list(dict.fromkeys(mailbox.addr_spec for mailbox in email.to))
         self._mails = MailMaker(flow, email)
@@ -44,7 +44,9 @@ class EmailDestination:
 
     async def _attempt(self, parcel: Parcel, confirm: Confirm) -> Result:
         try:
-            mail = await insulated(self._turns, partial(self._mails.make, parcel.id), parcel.part)
+            mail = await insulated(
+                self._executor, partial(self._mails.make, parcel.id), parcel.part
+            )
             smtp = await self._connections.take()
         except Refusal as refusal:
             return unfit(refusal.detail)

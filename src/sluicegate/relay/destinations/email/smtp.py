@@ -14,7 +14,7 @@ from ....clock import Clock
 from ....replies import Advice, Verdict, read_smtp_reply
 from ...config import Email, is_loopback
 from ...config.urls import mail_server
-from ...insulation.places import Place
+from ...insulation.rations import Ration
 from ..base import Result, Unsent
 from ..oauth import Tokens
 from ..refresh_token import Vault
@@ -63,7 +63,7 @@ class Connections:
         while self._idle:
             smtp, timer = self._idle.popitem()
             timer.cancel()
-            _tell_place(Place.use, smtp)
+            _tell_ration(Ration.use, smtp)
             with suppress(SMTPException, OSError), _closed_on_error(smtp):
                 await smtp.rset()  # finds a dead one before a message is staked on it
                 return smtp
@@ -86,7 +86,7 @@ class Connections:
         if result and result.verdict == "delivered":
             loop = asyncio.get_running_loop()
             self._idle[smtp] = loop.call_later(KEEP_OPEN, self._retire, smtp)
-            _tell_place(Place.keep, smtp)
+            _tell_ration(Ration.keep, smtp)
         else:
             _hang_up(smtp)
 
@@ -143,9 +143,9 @@ def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
-def _tell_place(tell: Callable[[Place, asyncio.Transport], None], smtp: SMTP) -> None:
-    if (place := Place.current()) and isinstance(smtp.transport, asyncio.Transport):
-        tell(place, smtp.transport)
+def _tell_ration(tell: Callable[[Ration, asyncio.Transport], None], smtp: SMTP) -> None:
+    if (ration := Ration.current()) and isinstance(smtp.transport, asyncio.Transport):
+        tell(ration, smtp.transport)
 
 
 def _hang_up(smtp: SMTP) -> None:

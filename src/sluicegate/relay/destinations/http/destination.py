@@ -13,7 +13,7 @@ from ....replies import Advice, read_reply
 from ...config import Flow, Http
 from ...documents import media
 from ...documents.display import text_of
-from ...insulation.turns import Turns
+from ...insulation.executor import Executor
 from ...part import Part
 from ...refusal import Refusal
 from ...signatures import standard_signer
@@ -31,9 +31,9 @@ from .request import RequestMaker
 
 class HttpDestination:
     def __init__(
-        self, flow: Flow, http: Http, turns: Turns, clock: Clock, vault: Vault | None
+        self, flow: Flow, http: Http, executor: Executor, clock: Clock, vault: Vault | None
     ) -> None:
-        self._turns = turns
+        self._executor = executor
         self._clock = clock
         self._timeout = http.timeout.total_seconds()
         self._requests = RequestMaker(flow, http)
@@ -54,7 +54,7 @@ class HttpDestination:
         part = parcel.part
         try:
             if (renderer := self._requests.renderer).has_work:
-                rendered = await insulated(self._turns, renderer.render, part)
+                rendered = await insulated(self._executor, renderer.render, part)
                 request = self._requests.make(part, rendered)
             else:
                 request = self._requests.make(part)
@@ -103,7 +103,7 @@ class HttpDestination:
         result = await self._classify(response, bytes(text[:MAX_READ]), sent, parcel)
         if self._whole and result.verdict != "slow_down":
             keep = partial(self._for_callback, response, bytes(text))
-            return result._replace(whole=await self._turns.now_or_in_thread(keep, len(text)))
+            return result._replace(whole=await self._executor.now_or_in_thread(keep, len(text)))
         return result
 
     def _for_callback(self, response: Reply, body: bytes) -> tuple[dict[str, str], bytes]:
@@ -127,7 +127,7 @@ class HttpDestination:
             apply = partial(self._rules.apply, advice, status, list(headers.items()), body, now)
             part = parcel.part if self._rules.read_part else Part(None, "")
             with suppress(Refusal):  # a rule that takes too long does not apply
-                advice = await insulated(self._turns, apply, part)
+                advice = await insulated(self._executor, apply, part)
         text = _shown(body, headers.get("Content-Type", "")) if body else ""
         if 300 <= status < 400 and advice.verdict == "dead":
             target = headers.get("Location", "").partition("?")[0]

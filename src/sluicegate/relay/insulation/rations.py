@@ -1,9 +1,9 @@
 """Sharing out the connections that deliveries may have open.
 
-A delivery holds a *place* from before it connects until it ends. Usually there is one for all that
+A delivery holds a *ration* from before it connects until it ends. Usually there is one for all that
 can be in flight. If not, flows that hang would soon hold them all, so there are three pools:
 
-    common   Half of the places. The flows that wait take turns.
+    common   Half of the rations. The flows that wait take turns.
     trial    A quarter. A flow that is not known to hang may have one, the latest to ask first.
              They are given out so slowly that the first have timed out before the last are gone.
     proven   A quarter, divided equally among the flows that have lately got through a trial.
@@ -28,10 +28,10 @@ from .descriptors import Descriptors
 
 Pool = Literal["common", "trial", "proven"]
 
-_PLACE: ContextVar[Place | None] = ContextVar("place", default=None)
+_RATION: ContextVar[Ration | None] = ContextVar("ration", default=None)
 
 
-class Places:
+class Rations:
     def __init__(self) -> None:
         self.descriptors = Descriptors()
         self.scarce = False
@@ -58,10 +58,12 @@ class Places:
             share.concurrency, share.timeout = flow.concurrency, destination.timeout.total_seconds()
         wanted = sum(flow.concurrency for flow in flows.values())
         self.descriptors.divide(wanted, self._used.total() + len(self.idle))
-        places = min(wanted, max(self.descriptors.for_deliveries * 4 // 5, 4))
-        self.scarce = places < wanted
-        quarter = places // 4 if self.scarce else 0
-        self._sizes = Counter({"common": places - 2 * quarter, "trial": quarter, "proven": quarter})
+        rations = min(wanted, max(self.descriptors.for_deliveries * 4 // 5, 4))
+        self.scarce = rations < wanted
+        quarter = rations // 4 if self.scarce else 0
+        self._sizes = Counter(
+            {"common": rations - 2 * quarter, "trial": quarter, "proven": quarter}
+        )
         if self.scarce:
             timeout = sorted(share.timeout for share in self._shares.values())[len(flows) // 2]
             self._trial_every = timeout / (quarter * 3 / 4)
@@ -176,10 +178,10 @@ class Places:
 
 
 class Share:
-    """One flow's part of the places. `answers` is whether its last delivery ended in time."""
+    """One flow's part of the rations. `answers` is whether its last delivery ended in time."""
 
-    def __init__(self, places: Places) -> None:
-        self.places = places
+    def __init__(self, rations: Rations) -> None:
+        self.rations = rations
         self.concurrency = 1
         self.timeout = math.inf
         self.answers: bool | None = None
@@ -187,51 +189,51 @@ class Share:
         self.waiting: deque[asyncio.Future[Pool]] = deque()
 
     def most_in_flight(self) -> int:
-        if self.places.scarce:
-            return min(self.concurrency, self.places.within_reach(self))
+        if self.rations.scarce:
+            return min(self.concurrency, self.rations.within_reach(self))
         return self.concurrency
 
 
-class Place:
-    """`async with Place(share):` goes around all that one delivery does on the network."""
+class Ration:
+    """`async with Ration(share):` goes around all that one delivery does on the network."""
 
     def __init__(self, share: Share) -> None:
         self._share = share
-        self._places = share.places
+        self._rations = share.rations
         self._socket: socket.socket | None = None
         self._connection: tuple[asyncio.Transport, socket.socket] | None = None
 
     @staticmethod
-    def current() -> Place | None:
+    def current() -> Ration | None:
         """That of the delivery which is running, or which started this task."""
-        return _PLACE.get()
+        return _RATION.get()
 
     async def __aenter__(self) -> None:
-        self._pool = await self._places.take(self._share)
+        self._pool = await self._rations.take(self._share)
         self._began = time.monotonic()
-        self._outer = _PLACE.set(self)
+        self._outer = _RATION.set(self)
 
     async def __aexit__(self, *error: object) -> None:
-        _PLACE.reset(self._outer)
+        _RATION.reset(self._outer)
         if self._connection and self._connection[0].is_closing():
             # Closing waits for the peer to read what is buffered, and one that hangs never will.
             with suppress(OSError):
                 self._connection[1].shutdown(socket.SHUT_RDWR)
         hung = time.monotonic() - self._began >= self._share.timeout
-        self._places.judge(self._share, self._pool, hung)
-        self._places.give_back(self._share, self._pool)
+        self._rations.judge(self._share, self._pool, hung)
+        self._rations.give_back(self._share, self._pool)
 
     def open_socket(self, *kind: int) -> socket.socket:
         if self._socket and self._socket.fileno() >= 0:
-            return self._places.extra_socket(*kind)
+            return self._rations.extra_socket(*kind)
         self._socket = socket.socket(*kind)
         return self._socket
 
     def use(self, connection: asyncio.Transport) -> None:
         self._connection = connection, connection.get_extra_info("socket")
-        self._places.idle.pop(connection, None)
+        self._rations.idle.pop(connection, None)
 
     def keep(self, connection: asyncio.Transport) -> None:
         """It stays open for a later delivery, unless another needs its descriptor first."""
-        if self._places.scarce:
-            self._places.idle[connection] = None
+        if self._rations.scarce:
+            self._rations.idle[connection] = None

@@ -23,7 +23,7 @@ _MOST_SECONDS_OWED = 0.025
 _OWED_IF_IN_VAIN = 4
 
 
-class Turns:
+class Executor:
     """A flow has one thread at a time, and one worker process for its deliveries."""
 
     def __init__(self, processes: Processes) -> None:

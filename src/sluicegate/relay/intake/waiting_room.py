@@ -7,7 +7,7 @@ import asyncio
 _MOST_WEIGHT = 2000  # about the parts of one group commit
 
 
-class Lines:
+class WaitingRoom:
     """A request that needs a worker process heads `small` or `large` until it enters the store.
 
     That bounds the memory of parts that wait for the store, and lets small requests pass large.
