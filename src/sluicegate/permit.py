@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
 from weakref import ref
@@ -13,6 +14,7 @@ from ._core.call import ASKING, HELD, NEW, TAKEN, Call, Holder, current_owner
 from ._core.driver import Steps
 from ._core.gate import Gate
 from ._core.in_flight.places import Places
+from .errors import Throttled
 
 
 class Permit(Call):
@@ -170,6 +172,16 @@ class RequestPermit(WatchedPermit):
     """
 
     request = True
+
+    async def enter_in_a_crowd(self) -> None:
+        """`__aenter__`, but first asking outside the line, where many share a trip to the store."""
+        wait, self.wait, self.owner = self.wait, 0, current_owner(True)
+        try:
+            with suppress(Throttled):
+                await self._gate.arun(self._gate.admit(self, True, TAKEN))
+        finally:
+            self.wait = wait
+        await self.__aenter__()
 
     def keep_place(self) -> KeptPlace | None:
         """Call it inside `with`, to keep the place after that. None if there is none to keep."""

@@ -89,6 +89,14 @@ def test_no_secret_is_in_a_log_an_error_the_store_or_any_output(tmp_path, receiv
             command("purge", "hook", "--yes")
             command("run", "hook", "--cost", "6", "--", "true", code=2)
             command("init", code=1)
+            command("proxy", f"ftp://relay:{SECRETS['login']}@x/", "--limit", "1/s", code=2)
+            upstream = receiver.url.replace("//", f"//relay:{SECRETS['login']}@")
+            options = "--limit", "9/s", "--listen", "127.0.0.1:0", "--public"
+            with cli.start("proxy", upstream, *options) as proxy:
+                seen.append(listening := proxy.stdout.readline())
+                assert relay.session.get(listening.split()[2]).status_code == 400
+                proxy.terminate()
+                seen += proxy.communicate()
             command("completion", "bash")
             relay.reload(relay.text.replace(f'"{SECRETS["header"]}"', SECRETS["header"]))
             command("check", code=2)

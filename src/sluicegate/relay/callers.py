@@ -70,12 +70,8 @@ class Callers:
                 if (wait := wait - pause) < 0:
                     raise Throttled(pause, key)
                 await asyncio.sleep(pause)
-            try:
-                permit = await throttle._request_permit(key, cost, 0, priority, source).__aenter__()
-            except Throttled:
-                permit = await throttle._request_permit(
-                    key, cost, wait, priority, source
-                ).__aenter__()
+            permit = throttle._request_permit(key, cost, wait, priority, source)
+            await permit.enter_in_a_crowd()
         except Throttled as throttled:
             self.count("throttled")
             raise Refusal(429, str(throttled), throttled.retry_after) from None

@@ -13,13 +13,11 @@ def demo() -> None:
     It takes about 22 seconds, leaves nothing behind, and fails if anything arrives wrongly.
     """
     import asyncio
-    import logging
 
     from .judge import faults_in
     from .play import play
     from .timeline import Timeline
 
-    logging.getLogger("sluicegate").setLevel(logging.ERROR)  # the timeline shows what is refused
     with Timeline() as timeline:
         asyncio.run(play(timeline))
     if faults := list(faults_in(timeline.events)):

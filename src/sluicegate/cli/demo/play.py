@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import tempfile
 from contextlib import AsyncExitStack, closing, suppress
 from email import message_from_bytes
@@ -25,6 +26,9 @@ LONGEST_SECONDS = 26
 
 async def play(timeline: Timeline) -> None:
     async with AsyncExitStack() as stack:
+        relay_log = logging.getLogger("sluicegate.relay")
+        stack.callback(relay_log.setLevel, relay_log.level)
+        relay_log.setLevel(logging.ERROR)  # the timeline shows what is refused
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sluicegate-demo-"))
         receivers = _Receivers(timeline)
         http_port, smtp_port = await receivers.start(stack)
