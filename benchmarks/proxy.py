@@ -2,12 +2,10 @@
 
 import http.client
 import statistics
-import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -17,39 +15,23 @@ from benchmarks.harness import interleaved, table
 from benchmarks.split import megabytes, sampling
 from benchmarks.throughput import NO_LIMIT, SECONDS, cpu_seconds
 from benchmarks.wire import Receiver, check_delivered, send
-from tests.support.loopback import LoopbackServer, free_port
+from tests.support import gateways
+from tests.support.loopback import LoopbackServer
 from tests.support.postgres import Postgres
-from tests.support.relay import RelayProcess, wait_until
+from tests.support.relay import RelayProcess
 
 CALLS = 500
 MEGABYTE = b"x" * 2**20
-NGINX = """
-daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr; events {{}}
-http {{
-    access_log off; keepalive_requests 10000000;
-    client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
-    uwsgi_temp_path {folder}; scgi_temp_path {folder};
-    upstream api {{ server {upstream}; keepalive 64; keepalive_requests 10000000; }}
-    server {{
-        listen 127.0.0.1:{port};
-        location / {{
-            proxy_pass http://api; proxy_http_version 1.1; proxy_set_header Connection "";
-        }}
-    }}
-}}
-"""
 
 
 @contextmanager
-def nginx(upstream, folder):
-    port, settings = free_port(), Path(folder, "nginx.conf")
-    settings.write_text(NGINX.format(folder=folder, upstream=urlsplit(upstream).netloc, port=port))
-    with subprocess.Popen(["nginx", "-e", "stderr", "-c", settings]) as process:
-        try:
-            wait_until(Path(folder, "nginx.pid").exists)
-            yield f"http://127.0.0.1:{port}/", [process.pid]
-        finally:
-            process.kill()
+def nginx(upstream):
+    with gateways.nginx(
+        f"upstream api {{ server {urlsplit(upstream).netloc}; keepalive 64; "
+        f"keepalive_requests 10000000; }}",
+        'proxy_pass http://api; proxy_http_version 1.1; proxy_set_header Connection "";',
+    ) as running:
+        yield f"http://127.0.0.1:{running.port}/", [running.pid]
 
 
 @contextmanager
@@ -93,7 +75,7 @@ def speed(folder):
             "A bare aiohttp proxy": enter(
                 peer_relays.running([peer_relays.reverse_proxy], receiver.url, folder)
             ),
-            "nginx": enter(nginx(receiver.url, folder)),
+            "nginx": enter(nginx(receiver.url)),
         }
         crowds = {name: partial(crowd, receiver, *end) for name, end in ends.items()}
         interleaved(crowds, 1)  # to warm up

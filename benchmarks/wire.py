@@ -9,16 +9,15 @@ import multiprocessing
 import random
 import re
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
+from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 LABEL_BYTES = 16
+STALLS = "stalls"
+_TICK = 0.005
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
-_ANSWERS = {
-    False: b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n",
-    True: b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 0\r\n\r\n",
-}
 _numbers = itertools.count()
 
 
@@ -26,6 +25,26 @@ class Arrival(NamedTuple):
     at: float
     label: bytes  # the start of the body
     refused: bool
+
+
+class Delay(NamedTuple):
+    """Seconds from `least` to `most`, and `more` on top for a share of the requests."""
+
+    least: float = 0
+    most: float = 0
+    share: float = 0
+    more: float = 0
+
+    def draw(self, dice):
+        return dice.uniform(self.least, self.most) + self.more * (dice.random() < self.share)
+
+
+class Route(NamedTuple):
+    """The way out to a limiter, and the way back."""
+
+    limiter: object
+    out: Delay
+    back: Delay
 
 
 class _Connection(asyncio.Protocol):
@@ -52,32 +71,40 @@ class _Connection(asyncio.Protocol):
             self._heard(self._transport, head.split(b" ", 2)[1].decode(), body)
 
 
-async def _receive(pipe, jitter, per_second, seed):
+async def _receive(pipe, routes):
     loop = asyncio.get_running_loop()
-    arrivals, accepted = defaultdict(list), defaultdict(deque)
-    dice = defaultdict(lambda: random.Random(seed))
+    arrivals, dice = defaultdict(list), defaultdict(lambda: random.Random(0))
 
-    def arrive(transport, path, body):
-        now, refused = time.monotonic(), False
-        if per_second:
-            recent = accepted[path]
-            while recent and recent[0] <= now - 1:
-                recent.popleft()
-            if not (refused := len(recent) >= per_second):
-                recent.append(now)
-        arrivals[path].append((now, body[:LABEL_BYTES], refused))
-        transport.write(_ANSWERS[refused])
+    def accept(transport, path, body):
+        arrivals[path].append((time.monotonic(), body[:LABEL_BYTES], False))
+        transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
 
     def travel(transport, path, body):
-        loop.call_later(dice[path].uniform(0, jitter), arrive, transport, path, body)
+        out, back = routes[path].out.draw(dice[path]), routes[path].back.draw(dice[path])
+        loop.call_later(out, judge, transport, path, body, back)
+
+    def judge(transport, path, body, back):
+        status, headers = routes[path].limiter.answer(now := time.monotonic())
+        arrivals[path].append((now, body[:LABEL_BYTES], status != 200))
+        fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{fields}Content-Length: 0\r\n\r\n"
+        loop.call_later(back, transport.write, head.encode())
+
+    def tick(due):
+        """A receiver that is held up adds that much to the trips, so it says for how long."""
+        if (late := loop.time() - due) > _TICK:
+            arrivals[STALLS].append((due, late, False))
+        loop.call_later(_TICK, tick, loop.time() + _TICK)
 
     def answer():
         path, take = pipe.recv()
         pipe.send(arrivals.pop(path, []) if take else len(arrivals[path]))
 
     server = await loop.create_server(
-        lambda: _Connection(travel if jitter else arrive), "127.0.0.1", 0, backlog=1024
+        lambda: _Connection(travel if routes else accept), "127.0.0.1", 0, backlog=1024
     )
+    if routes:
+        tick(loop.time())
     pipe.send(server.sockets[0].getsockname()[1])
     loop.add_reader(pipe.fileno(), answer)
     await server.serve_forever()
@@ -90,15 +117,14 @@ def _run_receiver(*arguments):
 class Receiver:
     """A server in a process of its own, which keeps each path's arrivals apart.
 
-    A request takes up to `jitter` seconds to reach it, and every path gets the same series of
-    delays. It then refuses a request if it has accepted `per_second` on that path in a second.
+    It accepts everything at once, unless it has `routes`, by path. Every path gets the same series
+    of random numbers.
     """
 
-    def __init__(self, jitter=0, per_second=None, seed=0):
+    def __init__(self, routes=None):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, jitter, per_second, seed
-        self._process = context.Process(target=_run_receiver, args=arguments)
+        self._process = context.Process(target=_run_receiver, args=(theirs, routes))
 
     def __enter__(self):
         self._process.start()
@@ -112,6 +138,9 @@ class Receiver:
     def count(self, path):
         self._pipe.send((path, False))
         return self._pipe.recv()
+
+    def longest_stall(self, since):
+        return max((late for at, late, _ in self.take(STALLS) if at > since), default=0)
 
     def take(self, path, count=0):
         """The arrivals since the last `take`, once there are at least `count`."""

@@ -11,6 +11,8 @@ has node || missing="$missing nodejs"
 has prometheus-alertmanager || has alertmanager || missing="$missing prometheus-alertmanager"
 has promtool || missing="$missing prometheus"
 has tinyproxy || missing="$missing tinyproxy-bin"
+has nginx || has /usr/sbin/nginx || missing="$missing nginx-light"
+has haproxy || has /usr/sbin/haproxy || missing="$missing haproxy"
 has curl || missing="$missing curl"
 has git || missing="$missing git"
 [ -z "$missing" ] && exit 0

@@ -207,19 +207,31 @@ async def test_100_messages_whose_waits_end_together_leave_at_the_limit(tmp_path
     assert most_within(1, [each.at for each in receiver.received if each.at >= 60]) == 25
 
 
-@pytest.mark.slow
 async def test_at_most_ten_arrive_in_a_second_when_the_first_ten_connect_slowly(tmp_path):
+    """On the real clock, a busy machine can hold a request in the forwarder beyond its margin."""
+    clock, connecting, connect = FakeClock(), asyncio.Event(), asyncio.Event()
+
     async def wait(connection):
-        await asyncio.sleep(1.5 if connection <= 10 else 0)
+        if connection == 10:
+            connecting.set()
+        if connection <= 10:
+            await connect.wait()
 
     async with (
         slow_to_connect(tmp_path, wait) as (receiver, text),
-        LocalRelay(tmp_path, text("10/s")) as relay,
+        LocalRelay(tmp_path, text("10/s"), clock) as relay,
     ):
-        await relay.post("f", numbers(25))
-        await relay.settled("f", delivered=25)
+        receiver.clock = clock.now
+        await relay.post("f", numbers(20))
+        await connecting.wait()
+        await relay.advance(1.5)
+        await relay.settled("f", delivered=10, sending=10)
+        connect.set()
+        await relay.run_for(0)
+        await relay.run_for(3)
+        await relay.settled("f", delivered=20)
 
-    assert len(receiver.received) == 25
+    assert len(receiver.received) == 20
     assert most_within(1, receiver.times) <= 10
 
 
