@@ -47,3 +47,11 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_map_for_contributors_names_files_that_exist():
+    text = (ROOT / "CONTRIBUTING.md").read_text().partition("## The map")[2]
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert len(paths) > 50
+    homes = ROOT, ROOT / "src/sluicegate"
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []

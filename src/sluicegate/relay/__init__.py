@@ -2,11 +2,11 @@
 
     api/           takes the request, and checks who sent it
     intake/        accepts or refuses it, with the help of
-      shaping.py     which runs templates/ and splitting/ over documents/
+      shaping/       which runs templates/ and splitting/ over documents/
     queue/         keeps its messages on the disk
     dispatch/      decides who goes next, and what each result does
     destinations/  makes the request or sends the mail
 
-config/ reads the flow file, admin/ looks at flows and steers them, insulation/ keeps one flow from
-holding up another, and server/ runs it all.
+proxy/ passes calls on and queues nothing. config/ reads the flow file, admin/ looks at flows and
+steers them, insulation/ keeps one flow from holding up another, and server/ runs it all.
 """
