@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...limit import CALLS
 
@@ -12,6 +12,7 @@ K = TypeVar("K")
 Cost = int | dict[str, int]
 
 _LEVEL_BITS = 4
+_NONE: Mapping[Any, int] = {}  # one for all, since a request can start 100,000 lines
 
 
 @dataclass(slots=True)
@@ -23,8 +24,8 @@ class Load:
 
     count: int = 0
     units: int = 0
-    measures: Mapping[str, int] = field(default_factory=dict)
-    levels: Mapping[int, int] = field(default_factory=dict)
+    measures: Mapping[str, int] = field(default_factory=lambda: _NONE)
+    levels: Mapping[int, int] = field(default_factory=lambda: _NONE)
 
     def cost(self, measure: str | None) -> int:
         """What they will spend of a limit with this measure."""

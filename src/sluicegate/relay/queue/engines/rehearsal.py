@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 
@@ -37,8 +38,11 @@ class Rehearsal:
         return [self.run(sql, *row) for row in rows]
 
     def insert(self, table: str, columns: str, rows: Sequence[Row]) -> None:
-        if rows:
+        if rows and bytes in map(type, rows[0]):
             self._writes.append(methodcaller("insert", table, columns, rows))
+        elif rows:  # packed, they take a third of the memory, where a body would only be copied
+            packed = marshal.dumps(list(rows))
+            self._writes.append(lambda db: db.insert(table, columns, marshal.loads(packed)))
 
     def notify(self) -> None:
         self._writes.append(methodcaller("notify"))

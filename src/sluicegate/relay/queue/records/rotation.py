@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..engines.base import Db
+from ..engines.base import Db, Row
 from .codec import NEVER, SECOND
 from .flows import FlowRow
 from .lines import ASLEEP, LINE_COLUMNS, LineRow
+from .messages import CHUNK
 
 IN_LINE = "FROM queue_messages WHERE flow = ? AND key = ? AND state = 'queued'"
 
@@ -28,8 +29,9 @@ def save_lines(db: Db, flow: FlowRow, now: int) -> None:
     sql = f"SELECT due {IN_LINE} AND due > 0 ORDER BY due LIMIT 1"
     soonest = db.each(sql, [(flow.id, line.key) for line in resting])
     first_retry = {line.key: found[0][0] for line, found in zip(resting, soonest, strict=True)}
-    old = [line.key for line in lines if line.stored]
-    new = []
+    if old := [line.key for line in lines if line.stored]:
+        db.run("DELETE FROM queue_lines WHERE flow = ? AND key = ANY(?)", flow.id, old)
+    new: list[Row] = []
     for line in lines:
         first_fresh = line.gather_until if line.load.count > line.retry_count else NEVER
         line.ready_at = max(line.blocked_until, min(first_fresh, first_retry.get(line.key, NEVER)))
@@ -45,8 +47,9 @@ def save_lines(db: Db, flow: FlowRow, now: int) -> None:
         line.counted, line.stored = counted, counted or line.trouble is not None
         if line.stored:
             new.append(line.row(flow.id))
-    if old:
-        db.run("DELETE FROM queue_lines WHERE flow = ? AND key = ANY(?)", flow.id, old)
+        if len(new) == CHUNK:
+            db.insert("queue_lines", LINE_COLUMNS, new)
+            new = []
     db.insert("queue_lines", LINE_COLUMNS, new)
 
 

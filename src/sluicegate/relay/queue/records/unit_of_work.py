@@ -114,10 +114,13 @@ class UnitOfWork:
         self.save_messages()
         rotation.wake(self.db, flow, self.now)
 
-    def save_messages(self) -> None:
+    def save_new_rows(self) -> None:
         while self._inserts:
             into, rows = self._inserts.popitem()
             self.db.insert(*into, rows)
+
+    def save_messages(self) -> None:
+        self.save_new_rows()
         singles: defaultdict[tuple[str, ...], list[Row]] = defaultdict(list)
         for (columns, values), seqs in self._updates.items():
             if len(seqs) > 1:

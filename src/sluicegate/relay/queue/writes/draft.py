@@ -50,8 +50,9 @@ class Draft:
         self.life = flow.settings.expire_after
         self.first = (flow.id << PLACE_BITS) + flow.tally.tail
         # From one system call, since each gives up the GIL and must win it back.
-        self.tokens = os.urandom(len(parts) * TOKEN_DIGITS // 2).hex(" ", TOKEN_DIGITS // 2).split()
-        self.ids = [make_id(seq, token) for seq, token in enumerate(self.tokens, self.first)]
+        tokens = os.urandom(len(parts) * TOKEN_DIGITS // 2).hex(" ", TOKEN_DIGITS // 2).split()
+        self.ids = [make_id(seq, token) for seq, token in enumerate(tokens, self.first)]
+        del tokens
         self.fates: list[Fate] = ["halted" if part.body is None else "queued" for part in parts]
         self.joins: dict[int, int] = {}
         self.fingerprints: dict[int, str] = {}

@@ -10,7 +10,7 @@ from typing import cast
 
 from ...part import PLAIN
 from ..engines.base import Db
-from ..records.codec import ROW_BYTES, SECOND, digest, encode, micros
+from ..records.codec import ROW_BYTES, SECOND, TOKEN_DIGITS, digest, encode, micros
 from ..records.flows import FLOW_COLUMNS, FlowRow
 from ..records.messages import BEHIND, CHUNK, MessageRow, find_messages
 from ..records.unit_of_work import UnitOfWork
@@ -34,13 +34,13 @@ class Enqueuer:
     def __init__(self, work: UnitOfWork, relay: str, submissions: Sequence[Submission]) -> None:
         self._work = work
         self._relay = relay
-        self._keys: defaultdict[str, set[str]] = defaultdict(set)
+        self._keys: defaultdict[str, list[str]] = defaultdict(list)
         self._peers: dict[str, list[FlowRow]] = {}
         db, fingerprints, subjects = work.db, set[str](), set[str]()
         for submission in submissions:
             if not (flow := work.flows.get(submission.flow)):
                 continue
-            self._keys[flow.name].update(part.key for part in submission.parts)
+            self._keys[flow.name].extend({part.key: None for part in submission.parts})
             for part in (part for part in submission.parts if part.handling is not PLAIN):
                 if part.handling.fingerprint:
                     fingerprints.add(fingerprint_of(flow, part))
@@ -105,33 +105,10 @@ class Enqueuer:
         tally, life = flow.tally, micros(flow.settings.expire_after)
         make_room(work, flow, flow.settings.max_bytes - _size(draft))
         self._note_seen(flow, draft)
-        messages = work.new_rows("queue_messages", _MESSAGE_COLUMNS)
-        bodies = work.new_rows("queue_parts", _PART_COLUMNS)
-        untallied = []
-        for position, (part, fate) in enumerate(zip(submission.parts, [*draft.fates], strict=True)):
-            if fate == "duplicate" or fate == "halted":
-                flow.count(fate)
-                if fate == "duplicate" or not flow.settings.keep:
-                    continue
-            state = cast("State", fate)
-            joins, cost, eta = draft.joins.get(position, now), part.cost, etas[position]
-            message = MessageRow(
-                draft.first + position, draft.tokens[position], part.key,
-                str(cost) if isinstance(cost, int) else encode(cost), state, tally.tail + position,
-                joins + life if fate == "queued" else joins, joins + life, draft.sizes[position],
-                0, -part.handling.priority, joins, draft.subjects.get(position),
-            )  # fmt: skip
-            if message.subject:
-                work.tally_new(flow, [message := self._supersede(flow, draft, message)])
-            else:
-                untallied.append(message)
-            extra = flow.id, now, None if eta is None else micros(eta), len(part.body or b"")
-            messages.append(message[:_OF_THE_ROW] + extra)
-            bodies.append((message.seq, draft.contexts[position], part.index, part.size, part.body))
-            if len(untallied) == CHUNK:
-                work.tally_new(flow, untallied)
-                untallied.clear()
-        work.tally_new(flow, untallied)
+        for start in range(0, len(submission.parts), CHUNK):
+            if start:
+                work.save_new_rows()
+            self._add_rows(flow, draft, etas, start)
         tally.tail += len(submission.parts)
         flow.arrived += len(submission.parts) - draft.fates.count("duplicate")
         flow.revision += bool(submission.parts) and flow.holder != self._relay
@@ -165,6 +142,36 @@ class Enqueuer:
             rows = self._work.new_rows("queue_receipts", "digest, flow, arrived, bytes, answer")
             rows.append((name, flow.id, now, size, text))
             self._receipts[name] = replace(receipt, repeated=True)
+
+    def _add_rows(
+        self, flow: FlowRow, draft: Draft, etas: Sequence[float | None], start: int
+    ) -> None:
+        """For one chunk of the parts."""
+        work, now, life = self._work, self._work.now, micros(flow.settings.expire_after)
+        messages = work.new_rows("queue_messages", _MESSAGE_COLUMNS)
+        bodies, untallied = work.new_rows("queue_parts", _PART_COLUMNS), []
+        for position, part in enumerate(draft.submission.parts[start : start + CHUNK], start):
+            state = cast("State", fate := draft.fates[position])
+            if fate == "duplicate" or fate == "halted":
+                flow.count(fate)
+                if fate == "duplicate" or not flow.settings.keep:
+                    continue
+            joins, cost, eta = draft.joins.get(position, now), part.cost, etas[position]
+            message = MessageRow(
+                draft.first + position, draft.ids[position][-TOKEN_DIGITS:], part.key,
+                str(cost) if isinstance(cost, int) else encode(cost), state,
+                flow.tally.tail + position, joins + life if state == "queued" else joins,
+                joins + life, draft.sizes[position], 0, -part.handling.priority, joins,
+                draft.subjects.get(position),
+            )  # fmt: skip
+            if message.subject:
+                work.tally_new(flow, [message := self._supersede(flow, draft, message)])
+            else:
+                untallied.append(message)
+            extra = flow.id, now, None if eta is None else micros(eta), len(part.body or b"")
+            messages.append(message[:_OF_THE_ROW] + extra)
+            bodies.append((message.seq, draft.contexts[position], part.index, part.size, part.body))
+        work.tally_new(flow, untallied)
 
     def _flow(self, submission: Submission) -> FlowRow:
         flow = self._work.flows.get(submission.flow)
