@@ -17,7 +17,13 @@ from tests.support.smtp import SmtpServer
 from tests.support.steps import bodies, render
 
 FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data; boundary=b"
 URL = "http://127.0.0.1:9"
+
+
+def upload(name, content):
+    head = f'--b\r\nContent-Disposition: form-data; name="{name}"; filename="a.csv"\r\n\r\n'
+    return head.encode() + content + b"\r\n--b--\r\n"
 
 
 @pytest.fixture
@@ -45,12 +51,13 @@ def test_a_form_has_texts_and_lists():
         (b"a=1&" * 10_001, FORM, "10,000 fields"),
         (
             b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n1',
-            "multipart/form-data; boundary=b",
+            MULTIPART,
             "cut short",
         ),
         (b"a=1", "multipart/form-data", "boundary"),
+        (upload("a", "é".encode("cp1252")), MULTIPART, "a file that is not UTF-8"),
     ],
-    ids=["encoding", "many", "cut", "boundary"],
+    ids=["encoding", "many", "cut", "boundary", "file"],
 )
 def test_a_form_that_cannot_be_read_says_why(body, content_type, why):
     with pytest.raises(Refusal, match=why):

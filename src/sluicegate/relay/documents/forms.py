@@ -20,15 +20,26 @@ class Field(str):
     __slots__ = ()
 
 
-def parse_form(body: bytes, content_type: str) -> dict[str, Field | list[str]]:
-    multipart = media.media_type(content_type) == "multipart/form-data"
+def is_multipart(content_type: str) -> bool:
+    return media.media_type(content_type) == "multipart/form-data"
+
+
+def parse_form(body: bytes, content_type: str) -> tuple[dict[str, Field | list[str]], list[str]]:
+    """Also returns the names of the uploaded files that are left out, as they are not text."""
     values: dict[str, list[str]] = {}
-    for name, value in (_multipart if multipart else url_encoded)(body, content_type):
-        values.setdefault(name, []).append(value)
-    return {
+    left_out = []
+    for name, value in (_multipart if is_multipart(content_type) else url_encoded)(
+        body, content_type
+    ):
+        if value is None:
+            left_out.append(name)
+        else:
+            values.setdefault(name, []).append(value)
+    fields = {
         name: some if len(some) > 1 or name.endswith("[]") else Field(some[0])
         for name, some in values.items()
     }
+    return fields, left_out
 
 
 def url_encoded(body: bytes, content_type: str) -> list[tuple[str, str]]:
@@ -47,8 +58,7 @@ def url_encoded(body: bytes, content_type: str) -> list[tuple[str, str]]:
         ) from None
 
 
-def _multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str]]:
-    """An uploaded file is a field if it is text."""
+def _multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | None]]:
     deadline.end_trial()
     if body.count(b"\n--") > MAX_FIELDS:
         raise Refusal(422, _TOO_MANY)
@@ -59,5 +69,7 @@ def _multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str]]:
         assert isinstance(part, EmailMessage)
         name = part.get("Content-Disposition") and part["Content-Disposition"].params.get("name")
         if name and isinstance(content := part.get_payload(decode=True), bytes):
+            text = None
             with suppress(*[Refusal] if part.get_filename() is not None else []):
-                yield name, media.decode(content, part.get_content_charset())
+                text = media.decode(content, part.get_content_charset())
+            yield name, text

@@ -1,7 +1,7 @@
 """What a template can see of one request or part."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -42,13 +42,14 @@ class Scope(Document):
     makes one when it is read.
     """
 
-    __slots__ = ("_form", "_json", "_text", "_xml", "part", "roots")
+    __slots__ = ("_form", "_json", "_text", "_xml", "left_out", "part", "roots")
 
     def __init__(self, part: Part, roots: Mapping[str, Any] | None = None) -> None:
         self.part, self.roots = part, roots or {}
         self._text: str | None = None
         self._json = self._form = ABSENT
         self._xml: Element | None = None
+        self.left_out: Sequence[str] = ()  # the uploaded files that `$form` lacks
 
     def root(self, name: str) -> Any:
         """What `$name` is before a template sets it; ABSENT if it has no value."""
@@ -59,7 +60,7 @@ class Scope(Document):
             return self.json if name == "json" else self.text
         if name == "form" and self.part.body:
             if self._form is ABSENT:
-                self._form = parse_form(self.part.body, self.part.content_type)
+                self._form, self.left_out = parse_form(self.part.body, self.part.content_type)
             return self._form
         if name == "headers":
             return Headers(without_credentials(self.part.headers))

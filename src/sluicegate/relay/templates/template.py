@@ -19,6 +19,7 @@ from .velocity.parser import VALUE, Parser
 from .velocity.run import Run
 from .velocity.values import Unresolved
 
+_NOT_TEXT = 'is a file that is not UTF-8 text. If it is a spreadsheet, save it as "CSV UTF-8".'
 _WITHHELD = "may be a credential, and those are left out of $headers and $query."
 _OF_A_PART = {"body", "json", "xpath()", "form", "headers", "query"}
 _LOOKS = (
@@ -114,6 +115,8 @@ class Template(_Compiled):
         except Unresolved as unresolved:
             if any(name.lower() in str(unresolved).lower() for name in self._withheld):
                 raise Refusal(422, f"{unresolved} {_WITHHELD}") from None
+            if any(name in str(unresolved) for name in scope.left_out):
+                raise Refusal(422, f"{unresolved} {_NOT_TEXT}") from None
             raise Refusal(
                 422, f"{unresolved} has no value in this message. $! makes a reference optional."
             ) from None
