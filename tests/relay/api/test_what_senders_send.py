@@ -64,6 +64,21 @@ def test_a_form_that_cannot_be_read_says_why(body, content_type, why):
         render("$form.a", body, content_type=content_type)
 
 
+@pytest.mark.parametrize(
+    "more",
+    ["split.lines = true", 'split.csv = true\ncontent_type = "text/csv"', 'split.xpath = "//a"'],
+)
+def test_a_form_is_not_split_as_if_it_were_the_file_in_it(more):
+    with pytest.raises(Refusal, match="Send the file itself"):
+        bodies(more, upload("file", b"x\ny\n"), MULTIPART)
+
+
+@pytest.mark.parametrize("start", [b"PK\x03\x04\x14\x00", b"\xd0\xcf\x11\xe0\xa1\xb1"])
+def test_a_workbook_is_told_from_csv_in_a_wrong_encoding(start):
+    with pytest.raises(Refusal, match="is a workbook"):
+        bodies("split.csv = true", start, "text/csv")
+
+
 async def test_an_uploaded_spreadsheet_is_split(tmp_path, receiver):
     upload = aiohttp.FormData()
     upload.add_field("logo", b"\x89PNG\xff", filename="a.png")

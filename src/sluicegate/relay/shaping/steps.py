@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..documents import deadline, media
+from ..documents.forms import is_multipart
 from ..handling import Handler, read_cost
 from ..part import PLAIN, UNSTORABLE, Part, valid_key
 from ..refusal import Refusal
@@ -170,6 +171,12 @@ class Shaper(Portable):
             blank = not body or media.is_null(body, request.content_type)
             seen = Part(None, "", request.headers, request.query) if blank else request
             body = self._template.render_body(Scope(seen), kind, self._mailed)
+        elif self._split and is_multipart(request.content_type):
+            raise Refusal(
+                415,
+                "The body is a form, and this flow splits a file. Send the file itself, as "
+                'curl --data-binary @FILE does, or set template = "$raw($form.FIELD)".',
+            )
         elif kind is None:
             return request
         elif media.charset_of(request.content_type) not in (None, "utf-8", media.charset_of(kind)):
