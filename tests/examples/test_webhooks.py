@@ -93,6 +93,7 @@ async def test_slack(recipe, app):
             ("ssl_check=1&token=t", FORM),
         )
         assert await statuses(relay, "slack-events", *unsigned) == [401, 401, 401, 200]
+        assert await statuses(relay, "slack-commands", slack("ssl_check=1&token=t", FORM)) == [200]
         for body, headers in (slack(event), slack(event, ago=60)):
             assert (await relay.post("slack-events", body, headers=headers))[::2] == (200, b"")
         await relay.settled("slack-events", delivered=1)

@@ -96,6 +96,8 @@ def _slack(_: Flow, secret: str, request: Signed) -> Event:
     fields = _fields(request.body)
     if fields.get("type") == "url_verification":
         return Event(challenge=_text(fields, "challenge") or "")
+    if not fields and b"ssl_check=1" in request.body.split(b"&"):
+        return Event(challenge="")
     # A command has no id. Slack never repeats one, so the same signature means a replay.
     return Event(_text(fields, "event_id") or hashlib.sha256(mac).hexdigest())
 
