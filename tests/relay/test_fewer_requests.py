@@ -400,6 +400,14 @@ async def test_the_commands_take_them_into_account(tmp_path, receiver):
     assert len(receiver.received) == 3
 
 
+def test_a_preview_batches_only_those_that_are_due_together(tmp_path):
+    more = LINES + 'not_before = "$!json.at"\nbatch = { size = 9 }'
+    (path := tmp_path / "sluicegate.toml").write_text(flow("f", URL, more=more))
+    (file := tmp_path / "rows.jsonl").write_text(rows({}, {"at": "1h"}, {}))
+    preview = json.loads(Cli(path)("preview", "f", file, "--json").stdout)
+    assert [each["messages"] for each in preview["requests"]] == [2, 1]
+
+
 @pytest.mark.parametrize(
     ("text", "fault"),
     [

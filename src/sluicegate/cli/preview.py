@@ -94,10 +94,10 @@ class _Stage:
     def batches(self) -> Iterator[Shown]:
         if not (self._shown and (batch := self._flow.batch)):
             return
-        lines = defaultdict[str, list[Part]](list)
+        lines = defaultdict[tuple[str, object], list[Part]](list)
         for part, shown in sorted(self._kept, key=lambda kept: -kept[0].handling.priority):
             if shown["state"] != "superseded":
-                lines[part.key].append(part)
+                lines[part.key, shown.get("not_before")].append(part)
         for line in lines.values():
             for start in range(0, len(line), batch.size):
                 yield from self._requests(line[start : start + batch.size])
