@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The tests start Python hundreds of times, and each would compile the project again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: chaos chaos-postgres bench demo interrupts lint newest programs quick test
 
 demo: .venv/relay

@@ -37,8 +37,13 @@ def source_of(method: str, url: object, headers: Any = (), model: str = "") -> S
     credentials = [_identity(_text(value)) for name, value in pairs if _is_credential(name)]
     credentials += re.findall(_CREDENTIAL_FIELD, query) if query else ()
     site = digest(host.rpartition("@")[2].lower(), model, *sorted(credentials))
+    return Source(site, *_routes(method, path))
+
+
+@lru_cache(maxsize=256)
+def _routes(method: str, path: str) -> tuple[str, str]:
     words = [word for word in path.split("/", 8)[:8] if not re.fullmatch(_PREFIX_OR_ID, word)]
-    return Source(site, digest(*words[:1]), digest(method.upper(), *words[:2]))
+    return digest(*words[:1]), digest(method.upper(), *words[:2])
 
 
 def digest(*texts: str) -> str:

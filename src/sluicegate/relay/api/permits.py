@@ -35,7 +35,7 @@ _NONCE, _CHECK = 6, 6
 _LEAST_KEPT = 2.0  # seconds; margin="auto" learns from calls that outlast their margin
 
 _Whole = Annotated[int, Field(ge=0, lt=2**53)]
-_Word = Annotated[str, Field(pattern=r"^\w{0,200}$")]
+_Word = Annotated[str, Field(max_length=200, pattern=r"^\w*$")]  # {0,200} would take 20 MB
 _ABOUT = TypeAdapter(tuple[str, _Whole, dict[_Word, _Whole], tuple[_Word, _Word, _Word] | None])
 
 
