@@ -4,13 +4,13 @@ BIN := .venv/bin
 # The tests start Python hundreds of times, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chaos chaos-postgres bench demo interrupts lint newest programs quick test
+.PHONY: chaos chaos-postgres bench demo interrupts lint lowest newest programs quick test
 
 demo: .venv/relay
 	$(BIN)/sluicegate demo
 
 # The chaos runs time real processes, so they have the machine to themselves.
-test: lint programs newest
+test: lint programs newest lowest
 	$(BIN)/pytest --numprocesses 2 --ignore tests/chaos
 	$(BIN)/pytest tests/chaos
 
@@ -19,6 +19,19 @@ MARKED ?= not slow
 
 newest: .venv/dev
 	tests/on-newest-python.sh --numprocesses 2 --quiet -m "$(MARKED)" $(LIBRARY)
+
+# The tests that lean hardest on each dependency. The OpenAPI file has the pinned pydantic's wording.
+DEPENDENT ?= $(addprefix tests/,cli/test_app.py cli/test_operating.py test_otel.py \
+	stores/test_postgres_connection.py stores/test_redis.py relay/admin/test_api.py relay/config \
+	relay/destinations/test_email.py relay/destinations/test_refresh_token.py \
+	relay/documents/test_xpath.py relay/templates/test_velocity.py relay/test_splitting.py)
+
+lowest: .venv/lowest/installed programs
+	PYTHONPATH=$(CURDIR)/.venv/lowest $(BIN)/pytest --numprocesses 2 --quiet -k "not openapi_file" $(DEPENDENT)
+
+.venv/lowest/installed: .venv/dev tools/lowest.py
+	$(BIN)/python tools/lowest.py $(@D)
+	touch $@
 
 quick: .venv/dev
 	$(BIN)/pytest --numprocesses 2 --quiet -m "not slow"
