@@ -28,7 +28,7 @@ from tests.support.steps import shaper
 
 SIZES = (5_000, 50_000, 100_000)
 TEXT = "A sturdy everyday item, in café brown. " * 3
-SPLITS = {"xpath": '"//product"', "jsonpath": '"$[*]"', "lines": "true"}
+SPLITS = {"xpath": '"//product"', "jsonpath": '"$[*]"', "lines": "true", "csv": "true"}
 
 
 def product_xml(number):
@@ -43,6 +43,9 @@ def export(split, count):
     if split == "xpath":
         products = "".join(map(product_xml, range(count)))
         return f'<products xmlns="urn:shop">\n{products}</products>'.encode()
+    if split == "csv":
+        rows = (f'P{number},1.10,"{TEXT}"\r\n' for number in range(count))
+        return f"sku,price,text\r\n{''.join(rows)}".encode()
     products = map(product_json, range(count))
     return (f"[{','.join(products)}]" if split == "jsonpath" else "\n".join(products)).encode()
 
