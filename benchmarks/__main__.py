@@ -12,6 +12,7 @@ ALL = (
     "stores",
     "split",
     "status",
+    "search",
     "accuracy",
     "llm",
     "throughput",

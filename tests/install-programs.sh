@@ -7,6 +7,7 @@ has() { command -v "$1" >/dev/null 2>&1; }
 has redis-server || missing="$missing redis-server"
 has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 has chromium || has chromium-browser || missing="$missing chromium"
+has firefox-esr || has firefox || missing="$missing firefox-esr"
 has node || missing="$missing nodejs"
 has prometheus-alertmanager || has alertmanager || missing="$missing prometheus-alertmanager"
 has promtool || missing="$missing prometheus"

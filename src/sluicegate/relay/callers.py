@@ -49,6 +49,7 @@ class Callers:
         self._admitted: deque[list[int]] = deque(maxlen=60)  # each second, and its count
         self._last_key = ""
         self._trouble = 0.0, ""
+        self._counted_at: dict[str, int] = {}
         self._complained_at = -math.inf
 
     async def admit(
@@ -98,6 +99,7 @@ class Callers:
 
     def count(self, figure: str) -> None:
         self.unwritten[figure] += 1
+        self._counted_at[figure] = int(time.time())
 
     def failed(self, why: str) -> None:
         self.count("failures")
@@ -118,6 +120,7 @@ class Callers:
             round(now - oldest.since, 1) if oldest else 0.0,
             keys,
             *self._trouble,
+            dict(self._counted_at),
         )
 
     def _note(self, admitted: _Waiter) -> None:

@@ -32,7 +32,7 @@ def test_deaths_are_an_error_while_fresh_and_a_warning_until_dealt_with(desk):
     d.release(2, "dead", reason="Refused with 400.")
     d.advance(180)
     [alarm] = d.ops.flow("f").alarms
-    assert alarm.text == "2 messages have died, the last 3 min ago. Refused with 400."
+    assert alarm.text == "2 messages have died, the last 3 min ago: Refused with 400."
     assert alarm.level == "error"
     d.advance(2 * DAY)
     assert alarms(d) == [("dead", "warning")]
@@ -65,6 +65,7 @@ def test_a_destination_that_hangs_is_an_error_before_any_time_out(desk):
         d.advance(1)
     [alarm] = d.ops.flow("f").alarms
     assert alarm.text == "The destination has answered nothing for over 10 s, with 12 in flight."
+    assert d.ops.flow("f").eta is None
     end(d.queue, hanging, verdict="delivered")
     assert alarms(d) == []
 

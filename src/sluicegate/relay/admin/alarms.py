@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 
 from ..queue import REPLAYABLE, WAITING, FlowState, Traffic
 from .reasons import duration
@@ -11,6 +13,7 @@ from .reports import Alarm, AlarmKind, CallsReport, KeyReport, Level, Waiting
 FRESH_SECONDS = 900.0
 """For this long, a loss or a failure is taken to be going on."""
 _REMEMBERED_SECONDS = 86_400.0  # a loss whose message has been erased
+_MINUTE = 60.0
 _NEARLY_FULL = 0.8
 _OF_REASONS: dict[str, tuple[AlarmKind, Level]] = {
     "store": ("store", "error"),
@@ -53,7 +56,7 @@ def of_the_record(flow: FlowState, now: float) -> Iterator[Alarm]:
         text = f"{count:,} {'message has' if count == 1 else 'messages have'} {verb}"
         if loss:
             text += f"{'' if count == 1 else ', the last'} {duration(age)} ago"
-        text += f". {loss.reason}" if loss and loss.reason and state == "dead" else "."
+        text += f": {loss.reason}" if loss and loss.reason and state == "dead" else "."
         if not stored:
             text += ' Nothing is left to replay, since "keep" has passed.'
         yield Alarm(kind=kind, level="error" if age < FRESH_SECONDS else "warning", text=text)
@@ -102,12 +105,22 @@ def about_to_expire(seconds: float) -> Alarm:
     return Alarm(kind="expiring", level="error", text=text)
 
 
-def of_calls(report: CallsReport, now: float) -> Iterator[Alarm]:
+def of_calls(report: CallsReport, kind: str, now: float) -> Iterator[Alarm]:
+    def ago(at: datetime | None) -> float:
+        return max(now - at.timestamp(), 0) if at else math.inf
+
     if not report.served:
         yield Alarm(kind="no_relay", level="error", text="No relay is serving it.")
-    if report.failed_at and (age := max(now - report.failed_at.timestamp(), 0)) < FRESH_SECONDS:
+    if (age := ago(report.failed_at)) < FRESH_SECONDS:
         text = f"A call failed {duration(age)} ago. {report.failure}"
-        yield Alarm(kind="destination", level="error" if age < 60 else "warning", text=text)
+        yield Alarm(kind="destination", level="error" if age < _MINUTE else "warning", text=text)
+    elif (age := ago(report.refused_at)) < _MINUTE and not any(r.paused for r in report.keys):
+        text = f"The upstream refused a call {duration(age)} ago, for its limit or its credential."
+        yield Alarm(kind="destination", level="warning", text=text)
     if paused := max(room.paused for room in report.keys):
         text = f"The upstream asked for a pause, with {duration(paused)} left."
         yield Alarm(kind="slow_down", level="warning", text=text)
+    # Those who ask a budget for a permit often choose not to wait.
+    if kind == "proxies" and (age := ago(report.throttled_at)) < _MINUTE:
+        text = f"A caller was turned away {duration(age)} ago, as the limit had no room in time."
+        yield Alarm(kind="throttled", level="warning", text=text)

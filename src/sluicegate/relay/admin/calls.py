@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from datetime import datetime
 
 from ... import Throttle
 from ..budgets import Budgets
@@ -30,7 +31,7 @@ def calls_reports(
             for name, table in tables.items()
         )
         return [
-            each.model_copy(update={"alarms": alarms.worst_first(alarms.of_calls(each, now))})
+            each.model_copy(update={"alarms": alarms.worst_first(alarms.of_calls(each, kind, now))})
             for each in plain
         ]
 
@@ -44,6 +45,10 @@ def _report(name: str, throttle: Throttle, calls: Calls) -> CallsReport:
     keys = dict(by_key.most_common(_KEYS_SHOWN)) or {"": 0}
     statuses = dict(zip(keys, throttle.statuses(keys), strict=True))
     failed_at, failure = max(((each.failed_at, each.failure) for each in relays), default=(0, ""))
+
+    def last(figure: str) -> datetime | None:
+        return moment(max((each.counted_at.get(figure, 0) for each in relays), default=0) or None)
+
     return CallsReport(
         name=name,
         alarms=[],
@@ -59,6 +64,8 @@ def _report(name: str, throttle: Throttle, calls: Calls) -> CallsReport:
         waited=totals["waited"] / 1e6,
         throttled=totals["throttled"],
         refusals=totals["refusals"],
+        throttled_at=last("throttled"),
+        refused_at=last("refusals"),
         failures=totals["failures"],
         failed_at=moment(failed_at or None),
         failure=failure or None,

@@ -74,12 +74,13 @@ class Forecast:
         shown = len(lines)
         lines = lines | {line.key: line for line in self._slowest(flow) if line.key not in lines}
         keys = [self._key(flow, line) for line in lines.values()]
-        clears = self._clears(flow, list(lines.values()), keys)
+        silence = self._no_answer(flow)
+        clears = None if silence else self._clears(flow, list(lines.values()), keys)
         waiting = keys[0].waiting if keys else reasons.damaged(flow) or self._while_probing(flow)
         raised = alarms.worst_first(
             [
                 *alarms.of_waiting(flow, waiting or self._idle(flow), keys),
-                self._no_answer(flow),
+                silence,
                 self._expiring(flow, lines.values(), clears),
                 *alarms.of_the_record(flow, self.now),
             ]

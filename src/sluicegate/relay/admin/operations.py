@@ -108,6 +108,7 @@ class Operations:
             forecast = Forecast(self.config, self._queue, budgets, proposed)
             reports = [forecast.flow(name) for name in dict.fromkeys([flow, *peers])]
         return LimitReport(
+            now=moment(forecast.now),
             limits=reports[0].limits,
             in_file=[*map(str, table.limit)],
             overall=reports[0].overall,

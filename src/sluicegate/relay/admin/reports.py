@@ -17,7 +17,7 @@ Reason = Literal[
 
 AlarmKind = Literal[
     "store", "uninstalled", "no_relay", "destination", "template", "no_answer", "expiring", "dead",
-    "expired", "paused", "slow_down", "retry", "refused", "full", "callbacks",
+    "expired", "paused", "slow_down", "retry", "refused", "full", "callbacks", "throttled",
 ]  # fmt: skip
 Level = Literal["error", "warning"]
 
@@ -152,6 +152,7 @@ class FlowReport(Report):
 class LimitReport(Report):
     """What a flow's limits are, and how the flows of its budget stand under them."""
 
+    now: datetime
     limits: list[str] = Field(description="Those that were asked about, or else those in force.")
     in_file: list[str] = Field(description="The flow file's `limit`.")
     overall: list[str] = Field(description="These hold too, whatever is set by command.")
@@ -187,6 +188,8 @@ class CallsReport(Report):
     waited: float = Field(description="The seconds that those waited, together.")
     throttled: int = Field(description="Callers who got no permit in time.")
     refusals: int = Field(description="Replies that said to slow down or to hold.")
+    throttled_at: datetime | None = Field(description="The last that a live relay counted.")
+    refused_at: datetime | None = Field(description="The last refusal that a live relay counted.")
     failures: int = Field(description="Calls to which the upstream gave no whole answer.")
     failed_at: datetime | None = Field(description="The last of those that a live relay met.")
     failure: str | None = Field(description="What went wrong then.")

@@ -387,6 +387,7 @@ class Calling(NamedTuple):
     keys: Mapping[str, int]  # how many wait for each of the busiest; or else the last one used
     failed_at: float
     failure: str
+    counted_at: Mapping[str, float] = {}  # when "refusals" and "throttled" last rose
 
 
 class Calls(NamedTuple):

@@ -1,11 +1,19 @@
-// Arrivals above, releases against the limit below. Each has its own scale, because one burst of
-// arrivals would flatten the releases.
+// What came in, what was sent against the limit, and how that was answered. Each has its own scale,
+// because one burst of arrivals would flatten the rest.
 
 import { svg } from "./dom.js";
 import { duration, number } from "./format.js";
 
-const HEIGHT = 260;
-const LEFT = 44;
+const LEFT = 40;
+const PANEL = 96;
+const HEIGHT = 3 * PANEL + 18;
+const WORDS = {
+  arrived: "arrived",
+  refused: "refused",
+  released: "sent",
+  delivered: "delivered",
+  failed: "failed",
+};
 const compact = new Intl.NumberFormat("en", { notation: "compact" });
 const sum = (counts) => counts.reduce((a, b) => a + b, 0);
 
@@ -15,47 +23,62 @@ function roundUp(value) {
 }
 
 export function chart(activity, width) {
-  const { arrived, released, step, limit } = activity;
+  if (!activity?.step || width <= LEFT) return null;
+  const { arrived, step, limit, limit_text, per_key } = activity;
   const slot = (width - LEFT) / arrived.length;
-  const per = step === 1 ? "per second" : `per ${duration(step)}`;
+  const total = (kind) => `${number(sum(activity[kind]))} ${WORDS[kind]}`;
   const rule = (kind, y) => svg("line", { class: kind, x1: LEFT, x2: width, y1: y, y2: y });
   const label = (text, x, y, anchor, kind = null) =>
     svg("text", { x, y, "text-anchor": anchor, class: kind }, text);
 
-  function panel(kind, caption, counts, top, bottom, ceiling = null) {
-    const most = roundUp(Math.max(1, ...counts, (ceiling ?? 0) * 1.1));
+  function panel(row, kinds, ceiling = null, remark = null) {
+    const [top, bottom] = [row * PANEL + 22, (row + 1) * PANEL - 10];
+    const stacks = arrived.map((_, index) => kinds.map((kind) => activity[kind][index]));
+    const most = roundUp(Math.max(1, ...stacks.map(sum), (ceiling ?? 0) * 1.1));
     const y = (count) => bottom - (count / most) * (bottom - top);
-    const bar = (count, index) => {
-      const height = count && Math.max(1.5, bottom - y(count));
-      const time = new Date(Date.parse(activity.start) + index * step * 1000);
-      const x = LEFT + (index + 0.14) * slot;
-      return svg(
-        "rect",
-        { class: kind, x, y: bottom - height, width: slot * 0.72, height, rx: 1.5 },
-        svg("title", {}, `${time.toLocaleTimeString()}: ${number(count)} ${kind}`),
-      );
+    const bars = (counts, index) => {
+      const time = new Date(Date.parse(activity.start) + index * step * 1000).toLocaleTimeString();
+      let base = bottom;
+      return counts.map((count, layer) => {
+        const height = count && Math.max(2, bottom - y(count));
+        const place = { x: LEFT + (index + 0.14) * slot, y: (base -= height), width: slot * 0.72, height };
+        return svg(
+          "rect",
+          { class: kinds[layer], ...place },
+          svg("title", {}, `${time}: ${number(count)} ${WORDS[kinds[layer]]}`),
+        );
+      });
     };
+    const legend = kinds.filter((kind, layer) => !layer || sum(activity[kind]));
     return svg(
       "g",
       {},
-      label(`${caption} ${per}`, LEFT, top - 9, "start", "caption"),
-      [0, most].flatMap((n) => [rule("grid", y(n)), label(compact.format(n), LEFT - 8, y(n) + 4, "end")]),
-      counts.map(bar),
-      ceiling !== null && [
-        rule("limit", y(ceiling)),
-        label(`limit ${number(ceiling)}${activity.per_key ? " per key" : ""}`, width, top - 9, "end", "limit"),
-      ],
+      label(
+        legend.map((kind, layer) => svg("tspan", { class: kind, dx: layer * 12 }, total(kind))),
+        LEFT,
+        top - 8,
+        "start",
+        "caption",
+      ),
+      [0, most].map((n) => [rule("grid", y(n)), label(compact.format(n), LEFT - 8, y(n) + 4, "end")]),
+      stacks.map(bars),
+      ceiling !== null && rule("limit", y(ceiling)),
+      remark && label(remark, width, top - 8, "end", ceiling === null ? null : "limit"),
     );
   }
 
-  const span = arrived.length * step;
-  const summary = `${sum(arrived)} arrived and ${sum(released)} released in the last ${duration(span)}`;
+  // One key's limit is no ceiling for all the keys together.
+  const remark = limit_text && (per_key ? `all keys; each has ${limit_text}` : `limit ${limit_text}`);
+  const span = duration(arrived.length * step);
+  const summary = `In the last ${span}: ${Object.keys(WORDS).map(total).join(", ")}`;
   return svg(
     "svg",
     { viewBox: `0 0 ${width} ${HEIGHT}`, height: HEIGHT, role: "img", "aria-label": summary },
-    panel("arrived", "Arrived", arrived, 22, 82),
-    panel("released", "Released", released, 120, HEIGHT - 22, limit),
-    label(`${duration(span)} ago`, LEFT, HEIGHT - 4, "start"),
-    label("now", width, HEIGHT - 4, "end"),
+    panel(0, ["arrived", "refused"]),
+    panel(1, ["released"], per_key ? null : limit, remark),
+    panel(2, ["delivered", "failed"]),
+    label(`${span} ago`, LEFT, HEIGHT - 8, "start"),
+    label(`a bar is ${duration(step)}`, (LEFT + width) / 2, HEIGHT - 8, "middle"),
+    label("now", width, HEIGHT - 8, "end"),
   );
 }

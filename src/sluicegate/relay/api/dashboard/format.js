@@ -28,3 +28,13 @@ export const visible = (text) =>
     /(?![\n\t]|\r\n)[\p{Cc}\p{Bidi_Control}]/gu,
     (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
+
+export const counted = (n, noun = "message") => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
+
+export const keyName = (key) => visible(key) || "(default key)";
+
+/** Calls a second, written as a limit is. */
+export function pace(rate) {
+  const [unit, seconds] = rate >= 1 ? ["s", 1] : rate >= 1 / 60 ? ["minute", 60] : ["hour", 3600];
+  return `${number(Math.round(rate * seconds * 10) / 10)}/${unit}`;
+}

@@ -22,8 +22,9 @@ _CURSOR = re.compile(r"\d{1,19}(\.-?\d{1,18}){0,2}")
 _STEP_SECONDS = 0.02
 _STEP_BYTES = 8 * 2**20
 _FIRST_STEP, _LONGEST_STEP = 64, 16_384
-# For each second in which a search holds Python's lock, deliveries get this many to themselves.
-_REST = 3
+# Beside a relay that is working flat out, a search rests for this many times as long as it works.
+_REST = 15
+_LOCK_WEIGHT = 3  # time in Python costs more than time in the store, as deliveries need its lock
 _CAUSES = 20
 
 
@@ -85,16 +86,18 @@ def page(
             listed = views.listed(db, [row[0] for row in found[:limit]], body)
             return Page(listed, _cursor(found[limit - 1][1:]) if len(found) > limit else None)
     scan = _Scan(index, Search(selection.text) if selection.text else None, limit)
-    deadline = time.monotonic() + seconds
+    began, others = time.monotonic(), _time_of_other_threads()
     while True:
-        before, held = scan.searched, scan.held
+        before, stepped = scan.searched, time.monotonic()
         with session.engine.read() as db:
             scan.step(db)
         if progress:
             progress(scan.searched - before)
-        if scan.ended or len(scan.found) >= limit or time.monotonic() >= deadline:
+        if scan.ended or len(scan.found) >= limit or (now := time.monotonic()) >= began + seconds:
             break
-        time.sleep(min((scan.held - held) * _REST, 1))
+        busy = min((_time_of_other_threads() - others) / max(now - began, 1e-3), 1)
+        rest = (now - stepped + scan.in_python * _LOCK_WEIGHT) * _REST * busy**2
+        time.sleep(min(rest, began + seconds - now))
     with session.engine.read() as db:
         listed = views.listed(db, list(scan.found), body)
     return Page(listed, None if scan.ended else _cursor(index.at), scan.searched, scan.excerpts)
@@ -105,7 +108,7 @@ class _Scan:
         self.found: list[int] = []
         self.excerpts: dict[str, str] = {}
         self.searched = 0
-        self.held = 0.0  # seconds spent in Python
+        self.in_python = 0.0  # seconds of the last step
         self.ended = False
         self._index = index
         self._search = search
@@ -114,7 +117,7 @@ class _Scan:
 
     def step(self, db: Db) -> None:
         index, began = self._index, time.monotonic()
-        count, last = self._count(db), ()
+        count, last, self.in_python = self._count(db), (), 0.0
         if count == self._size:
             sql, values = index.query(index.columns)
             [last] = db.run(f"{sql} LIMIT 1 OFFSET ?", *values, count - 1)
@@ -158,7 +161,7 @@ class _Scan:
             self.found.append(seq)
             if len(self.found) == self._limit:
                 return tuple(at)
-        self.held += 2 * (time.thread_time() - began)  # reading the rows took about as long
+        self.in_python = time.thread_time() - began
         return None
 
 
@@ -179,6 +182,10 @@ def groups(db: Db, flow: FlowRow, cause: str | None) -> list[Group]:
         [(seq, until)] = db.run(f"{sql} LIMIT 1", *values)
         found.append(Group(state, cause, count, until / SECOND, views.listed(db, [seq], 0)[0]))
     return found
+
+
+def _time_of_other_threads() -> float:
+    return time.process_time() - time.thread_time()
 
 
 def _cursor(at: Sequence[int]) -> str:
