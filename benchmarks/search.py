@@ -28,7 +28,7 @@ from tests.support.relay import LINES, RelayProcess, flow
 
 CHUNK = 10_000
 RATE = 200
-ROUNDS = 5
+ROUNDS = 4
 ROUND_SECONDS = 3
 # Only the oldest message has these, so each search reads them all.
 NEEDLE = {"email": "ann.lee@example.com", "name": "山田"}

@@ -119,6 +119,16 @@ def test_a_limit_under_which_the_backlog_would_expire_says_so_before_and_after(d
     assert alarms(d, "g") == [("expiring", "error")]
 
 
+@pytest.mark.parametrize("more", ["", 'overall = "10/day"'])
+def test_a_paused_flow_is_warned_of_a_limit_that_its_backlog_cannot_meet(desk, more):
+    d = desk(more=more)
+    d.put(30)
+    d.ops.pause("f")
+    d.advance(60)
+    [tried] = d.ops.limits("f", "9/s" if more else "10/day").flows
+    assert [each.kind for each in tried.alarms] == ["expiring", "paused"]
+
+
 def test_old_messages_that_will_expire_are_not_hidden_by_a_new_one(desk):
     d = desk("1/minute")
     d.put(600)
@@ -214,6 +224,7 @@ def test_the_chart_tells_failed_attempts_from_deliveries(desk):
         ("9/s", KEYED, 60, (1, 9, True)),
         ("9/s", KEYED + 'overall = "20/s"', 300, (5, 100, False)),
         ("auto", "", 60, (1, None, False)),
+        ("2 at once", "", 60, (1, None, False)),
     ],
 )
 def test_the_chart_has_a_limit_only_where_one_holds_for_a_step(desk, limit, more, span, drawn):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 
@@ -81,7 +81,7 @@ class Forecast:
             [
                 *alarms.of_waiting(flow, waiting or self._idle(flow), keys),
                 silence,
-                self._expiring(flow, lines.values(), clears),
+                self._expiring(flow, list(lines.values()), clears),
                 *alarms.of_the_record(flow, self.now),
             ]
         )
@@ -199,16 +199,28 @@ class Forecast:
         etas = [key.eta.timestamp() for key in keys if key.eta]
         if not keys or len(etas) < len(keys):
             return None
-        status = self._status(flow.spec.name, lines[0].key)
-        if flow.lines > 1 and status:
-            size = self._batch_size(flow, lines[0], status)
-            shared = tuple(each for each in status.limits if each.overall)
-            overall = replace(status, limits=shared, paused=0, quotas=())
-            whole = flow.load.rebatched(size, 1)
-            etas += [self.now + each(overall, whole, whole, 1) for each in (eta, learned_eta)]
-            if any(_is_overdue(line, key, self.now) for line, key in zip(lines, keys, strict=True)):
-                etas.append(self.now + (self._by_pace(flow, flow.load.count, size) or 0))
-        return max(etas)
+        if any(_is_overdue(line, key, self.now) for line, key in zip(lines, keys, strict=True)):
+            size = self._batch_size(flow, lines[0], self._status(flow.spec.name, lines[0].key))
+            etas.append(self.now + (self._by_pace(flow, flow.load.count, size) or 0))
+        return max(*etas, self._by_overall(flow, lines[0]))
+
+    def _by_overall(self, flow: FlowState, line: Line) -> float:
+        """The soonest that the overall limits could let all of the flow's messages out."""
+        if not (status := self._status(flow.spec.name, line.key)):
+            return self.now
+        shared = tuple(each for each in status.limits if each.overall)
+        overall = replace(status, limits=shared, paused=0, quotas=())
+        whole = flow.load.rebatched(self._batch_size(flow, line, status), 1)
+        return self.now + max(each(overall, whole, whole, 1) for each in (eta, learned_eta))
+
+    def _at_best(self, flow: FlowState, line: Line) -> float:
+        """When the last of the line leaves; or would, if nothing but the limits held it."""
+        if leaves := self._forecast(flow, line)[1]:
+            return leaves
+        if not (status := self._status(flow.spec.name, line.key)):
+            return self.now
+        size = self._batch_size(flow, line, status)
+        return self.now + self._by_limits(flow, line, status, size, None)
 
     def _idle(self, flow: FlowState) -> Waiting | None:
         """What would hold a message, in a flow that has none queued."""
@@ -222,14 +234,14 @@ class Forecast:
         seconds = max(int(destination.timeout.total_seconds() / 3), 1)
         return alarms.no_answer(flow, self._queue.traffic(flow.spec.name, seconds + 1))
 
-    def _expiring(self, flow: FlowState, lines: Iterable[Line], at: float | None) -> Alarm | None:
-        """`at` is when the backlog clears."""
-        if not (first := self._first(flow)):
+    def _expiring(self, flow: FlowState, lines: Sequence[Line], at: float | None) -> Alarm | None:
+        """`at` is when the backlog clears, if that can be told."""
+        if not (lines and (first := self._first(flow))):
             return None
-        if at is None:
-            left = first.expires_at - self.now
-            near = left < min(flow.spec.expire_after / 2, 3600)
-            return alarms.about_to_expire(left) if near else None
+        left = first.expires_at - self.now
+        if at is None and left < min(flow.spec.expire_after / 2, 3600):
+            return alarms.about_to_expire(left)
+        at = at or max(self._by_overall(flow, lines[0]), *(self._at_best(flow, x) for x in lines))
         late = at > first.expires_at and (
             at > self._queue.last_expiry(flow.spec.name)
             or any(self._is_late(flow, line, first.expires_at) for line in lines)
@@ -240,7 +252,7 @@ class Forecast:
         def leaves(position: int) -> float:
             if position == 1:  # its turn among the keys is not known
                 return line.due_at or 0
-            return self._forecast(flow, line._replace(load=line.load.some(position)))[1] or 0
+            return self._at_best(flow, line._replace(load=line.load.some(position)))
 
         return leaves(line.load.count) > first_expiry and any(
             leaves(position) > expires_at
