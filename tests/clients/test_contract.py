@@ -226,6 +226,7 @@ async def test_a_body_that_was_looked_into_reaches_the_caller_whole(
 
 
 @pytest.mark.parametrize("status", [200, 400])
+@pytest.mark.slow
 async def test_a_body_that_unpacks_to_far_more_is_not_unpacked_to_be_read(
     client_for, api, throttle, status
 ):

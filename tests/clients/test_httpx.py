@@ -165,6 +165,7 @@ def in_the_body(reply):
 
 
 @pytest.mark.parametrize("cost", [0, 7, 300])
+@pytest.mark.slow
 async def test_settle_sees_the_whole_body_unpacked(settled, api, cost):
     body = json.dumps({"rows": [*range(50_000)], "cost": cost}).encode()
     packed = gzip.compress(body)

@@ -94,6 +94,7 @@ def test_a_bucket_is_left_no_more_than_full(budget, carry, clock):
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("seed", [0, 27])
+@pytest.mark.slow
 def test_a_caller_that_moves_about_never_has_more_room_than_one_that_stays(
     sqlite_url, clock, window, seed
 ):

@@ -111,6 +111,7 @@ def test_while_a_later_caller_waits_for_the_place(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("use", ["with", "decorated", "amap"])
+@pytest.mark.slow
 def test_in_async_code(use):
     trial = Trial()
 

@@ -37,6 +37,7 @@ def test_it_starts_gently_and_stays_so_until_it_hears_replies(make, clock):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("kind", [Strict, Bucket, lambda limit: Windows(limit, tells=False)])
+@pytest.mark.slow
 def test_it_finds_the_limit_from_cold(clock, kind, exact, seed):
     simulation, _, callers = start(clock, kind(20), seed=seed, exact=exact)
     simulation.run(40)
@@ -116,6 +117,7 @@ def test_calls_that_are_few_and_far_between_teach_nothing(clock):
     assert rate_of(throttle) == 4
 
 
+@pytest.mark.slow
 def test_it_recovers_from_an_outage(clock):
     simulation, _, callers = start(clock, receiver := Strict(20))
     for receiver.limit, seconds in (20, 20), (0, 600), (20, 600):

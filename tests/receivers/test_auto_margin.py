@@ -55,6 +55,7 @@ def test_limits_that_are_set_later_are_narrowed_too(clock):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("back", [(0.225, 0.225), (0.12, 0.33)])
+@pytest.mark.slow
 def test_slow_calls_use_nearly_all_of_the_quota(clock, back, seed):
     simulation = Simulation(clock, seed, back=back)
     callers = Callers(simulation, Throttle("20/s", margin="auto", clock=clock), Strict(20), 100)

@@ -312,6 +312,7 @@ RECEIVERS = {
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("receiver", RECEIVERS)
 @pytest.mark.parametrize(("limit", "most_refused"), [("100/s", 0.01), ("auto", 0.005)])
+@pytest.mark.slow
 def test_a_limit_that_is_too_high_or_unknown_follows_the_headers(
     clock, limit, most_refused, receiver, exact
 ):

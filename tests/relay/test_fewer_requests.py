@@ -215,6 +215,7 @@ async def test_a_refused_batch_is_halved_until_only_the_bad_messages_are_dead(
     assert len(bad) > 1 or len(receiver.received) <= 15
 
 
+@pytest.mark.slow
 async def test_a_spell_of_400s_to_every_batch_kills_at_most_four_messages(start, receiver):
     receiver.answer = lambda request: 400 if request.at < 8 else 200
     async with start(flow("f", receiver.url, "20/s", LINES + "batch = { size = 16 }")) as relay:
@@ -298,6 +299,7 @@ async def test_each_part_goes_through_each_flows_own_steps_once(start, receiver)
     ("y", "status"),
     [("max_queue = 2", 429), ('key = "$json.missing"', 422), ("max_body = 5", 413), (None, 404)],
 )
+@pytest.mark.slow
 async def test_a_request_that_one_flow_refuses_is_in_none(start, receiver, y, status, count):
     async with start(fan_out(receiver, 'dedupe = { by = "$json.n" }', y=y or "")) as relay:
         if y is None:

@@ -71,6 +71,7 @@ def test_text_stays_text_in_a_header(deliver, text):
 
 
 @for_any_text
+@pytest.mark.slow
 def test_text_stays_text_in_a_subject(deliver, text):
     if mail := deliver("subject", text):
         (subject,) = mail.message.get_all("Subject")

@@ -34,6 +34,7 @@ async def test_a_large_cost_is_not_starved(make, clock):
     assert times == [0, 0.2, 0.4, 0.4, 0.4, 0.4, 0.6]
 
 
+@pytest.mark.slow
 async def test_ten_thousand_waiters_ask_the_store_a_few_times_each(clock, monkeypatch):
     throttle, asks = Throttle("10/s", clock=clock), []
     apply = throttle._gate._store.apply

@@ -67,6 +67,7 @@ async def test_templates_are_escaped_for_where_they_land(hook, receiver):
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.text() | st.sampled_from(["..", ".", "%2e", "@other", "//other", "?a=b"]))
+@pytest.mark.slow
 def test_any_text_is_one_segment_of_the_url_or_is_refused(text):
     config = parse_config("[flows.a]\nlimit='1/s'\nhttp.url='https://api.example/a/$json.x/b'")
     maker = RequestMaker(config.flows["a"], config.flows["a"].http)

@@ -99,6 +99,7 @@ async def test_a_mail_server_that_refuses_all_kills_at_most_four(tmp_path, clock
 
 @pytest.mark.parametrize("keys", [LINES, A_KEY_EACH], ids=["one", "many"])
 @pytest.mark.parametrize("reply", [400, 500, RESET])
+@pytest.mark.slow
 async def test_good_messages_get_past_sixty_bad_ones(start, receiver, reply, keys):
     receiver.answer = bad_ones_earn(reply)
     async with start("10/s", keys + 'overall = "10/s"') as relay:
@@ -117,6 +118,7 @@ async def test_good_messages_are_found_between_two_runs_of_bad_ones(start, recei
 
 
 @pytest.mark.parametrize(("backlog", "searched"), [(100, 30), (500, 50), (5000, 200)])
+@pytest.mark.slow
 async def test_an_outage_is_searched_for_a_good_message_only_so_far(
     start, receiver, backlog, searched
 ):
@@ -180,6 +182,7 @@ async def test_one_bad_key_holds_up_no_other_and_loses_at_most_four(start, recei
 @pytest.mark.parametrize(
     "reply", [401, 500, Reply(429, {"Retry-After": "20"}), Reply(402, {"Retry-After": "3600"})]
 )
+@pytest.mark.slow
 async def test_six_keys_in_trouble_delay_a_seventh_at_most_once(start, receiver, clock, reply):
     receiver.answer = lambda request: 200 if request.body == b"z" else reply
     async with start("10/s", BY_FIRST_LETTER) as relay:
@@ -331,6 +334,7 @@ async def test_an_attempt_that_sent_nothing_spends_nothing(tmp_path, clock):
 
 
 @pytest.mark.parametrize("order", ["", "ordered = true"])
+@pytest.mark.slow
 async def test_a_template_that_the_backlog_cannot_fill_kills_none_and_spends_nothing(
     start, receiver, order
 ):

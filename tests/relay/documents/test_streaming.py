@@ -86,6 +86,7 @@ STREAMED = {
 
 
 @pytest.mark.parametrize("path", STREAMED)
+@pytest.mark.slow
 def test_xml_gives_the_same_parts_streamed(path):
     namespaces, chance, found = {"bound": "urn:g"}, random.Random(path), 0
     assert needed_whole(path, namespaces) == STREAMED[path]
@@ -192,6 +193,7 @@ def test_a_name_is_found_twice_however_far_apart():
 
 
 @pytest.mark.parametrize("split", [{"jsonpath": "$[*]"}, {"lines": True}])
+@pytest.mark.slow
 def test_dense_json_is_not_built_whole(split):
     body = json.dumps([[[]] * 150_000] * 2, separators=(",", ":")).encode()
     cut = splitter(**split)

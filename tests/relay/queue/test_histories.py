@@ -176,6 +176,7 @@ class History:
 
 @pytest.mark.parametrize("handled", [False, True], ids=["plain", "handled"])
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_tallies_stay_true_and_no_message_is_left_behind(connect, clock, seed, handled):
     history = History(connect, clock, seed, handled)
     chance = history.chance

@@ -328,6 +328,7 @@ def test_a_senders_text_is_never_run():
     ("$body.substring(5, 99999)", "cannot take these arguments"),
     ("#foreach($c in $json.n)#end", "not a list"),
 )
+@pytest.mark.slow
 def test_a_template_cannot_run_or_grow_without_bound(source, expected, monkeypatch):
     monkeypatch.setattr(deadline, "MAX_SECONDS", 0.2)
     with pytest.raises(Refusal, match=expected):

@@ -102,6 +102,7 @@ def test_a_backup_says_why_it_cannot_be_written(queue, tmp_path, name, cause):
         queue.backup(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_no_call_does_more_work_when_more_is_stored(queue):
     narrower = [{"state": "queued", "key": "a"}, {"state": "dead", "cause": "rare"}, {"text": "z"}]
 
