@@ -25,7 +25,7 @@ from ..insulation import descriptors
 from ..intake.accept import Intake
 from ..intake.group_commit import GroupCommit
 from ..queue import Queue, open_queue
-from . import event_loop, logs
+from . import event_loop, heap, logs
 from .admin_token import admin_token
 from .ports import Ports
 from .supervisor import Supervisor
@@ -173,6 +173,7 @@ def serve(path: str | Path, on_ready: Callable[[Relay], object] | None = None) -
     config = load_config(path)
     logs.configure(config.log_format)
     descriptors.raise_limit()
+    heap.share()
     with asyncio.Runner(loop_factory=event_loop.new_loop) as runner:
         runner.run(_serve(Relay(config), on_ready))
 
