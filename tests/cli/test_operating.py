@@ -23,6 +23,26 @@ def test_status_gives_the_backlog_and_why_it_waits(cli_with):
     assert "1,200 queued" in cli("status", "orders").output
 
 
+def test_status_shows_what_was_learned_until_resume_forgets_it(cli_with, receiver, tmp_path):
+    quota = {"X-RateLimit-Limit": "90", "X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "600"}
+    receiver.answer = Reply(200, quota)
+    proxy = f'[proxies.crm]\nupstream = "{receiver.url}"\nlimit = "9/s"'
+    cli = cli_with(limit="auto", top=proxy)
+    spent = "The quota leaves 0 of 90 requests"
+    with RelayProcess(tmp_path, cli.text) as relay:
+        relay.post("orders", b"1")
+        assert relay.request("GET", "/proxies/crm/").status == 200
+        relay.wait_for("orders", delivered=1)
+        before = cli("status").output
+        cli("resume", "crm")
+        after = cli("status").output
+
+    assert "orders: The limit auto is at 4/s." in before
+    assert f"crm: {spent}" in before
+    assert f"crm: {spent}" not in after
+    assert f"orders: {spent}" in after
+
+
 def test_json_is_what_the_api_answers(cli, tmp_path):
     with RelayProcess(tmp_path, cli.text) as relay:
         (id,) = relay.post("orders", b"1").ids

@@ -17,8 +17,8 @@ SHARED = 'budget = "b"\n'
 class Quota:
     """A receiver that gives each credential `size` requests in each `window`, and says so."""
 
-    def __init__(self, size, window, says=True):
-        self.size, self.window, self.says = size, window, says
+    def __init__(self, size, window, says=True, refusal=429):
+        self.size, self.window, self.says, self.refusal = size, window, says, refusal
         self.used = {}
 
     def __call__(self, request):
@@ -30,7 +30,7 @@ class Quota:
             "X-RateLimit-Remaining": str(max(self.size - used, 0)),
             "X-RateLimit-Reset-After": f"{self.window - into + 0.001:.3f}",
         }
-        return Reply(200 if used <= self.size else 429, headers if self.says else {})
+        return Reply(200 if used <= self.size else self.refusal, headers if self.says else {})
 
 
 @pytest.fixture
@@ -188,8 +188,9 @@ async def test_a_permit_is_good_for_its_shortest_hold(tmp_path, clock, limit, ma
 
 
 @pytest.mark.slow
-async def test_a_flow_learns_a_limit_that_it_was_not_told(tmp_path, clock, receiver):
-    receiver.answer = Quota(10, 1, says=False)
+@pytest.mark.parametrize("refusal", [429, 503])
+async def test_a_flow_learns_a_limit_that_it_was_not_told(tmp_path, clock, receiver, refusal):
+    receiver.answer = Quota(10, 1, says=False, refusal=refusal)
     async with LocalRelay(tmp_path, flow("f", receiver.url, "auto", LINES), clock) as relay:
         await relay.post("f", "x\n" * 400)
         await relay.run_for(25)
@@ -197,12 +198,26 @@ async def test_a_flow_learns_a_limit_that_it_was_not_told(tmp_path, clock, recei
         activity = (await relay.api("GET", "/flows/f/activity")).json
 
     assert statuses(receiver).count(200) >= 200
-    assert statuses(receiver).count(429) <= 15
+    assert statuses(receiver).count(refusal) <= 15
     assert status["learned"][0]["rate"] == pytest.approx(10, rel=0.2)
     assert "The limit auto is at" in status["waiting"]["text"]
     left = datetime.fromisoformat(status["eta"]).timestamp() - clock.now()
     assert left == pytest.approx(status["counts"]["queued"] / 10, rel=0.25)
     assert activity["limit"] is None
+
+
+@pytest.mark.slow
+async def test_a_flow_learns_one_limit_for_all_of_its_keys(tmp_path, clock, receiver):
+    receiver.answer = Quota(10, 1, says=False)
+    text = flow("f", receiver.url, "100/s", LINES + 'key = "$body"\noverall = "auto"')
+    async with LocalRelay(tmp_path, text, clock) as relay:
+        await relay.post("f", "\n".join(map(str, range(300))))
+        await relay.run_for(20)
+        status = await relay.status("f")
+
+    assert statuses(receiver).count(200) >= 160
+    assert statuses(receiver).count(429) <= 15
+    assert status["learned"][0]["overall_rate"] == pytest.approx(10, rel=0.2)
 
 
 async def test_only_a_stated_limit_has_a_request_refused_as_too_large(tmp_path, clock, receiver):

@@ -94,11 +94,19 @@ def test_the_openai_sdk_streams_through_it_and_is_charged_what_it_used(upstream)
     assert (texts, upstream.received[0].headers["Authorization"]) == (["Hel", "lo"], "Bearer k")
 
 
+@pytest.mark.parametrize(("option", "then"), [("--follow-quota", 429), ("--no-follow-quota", 200)])
+def test_the_command_follows_a_quota_unless_told_not_to(upstream, option, then):
+    upstream.script(Reply(200, {"X-RateLimit-Remaining": "1", "X-RateLimit-Reset": "600"}))
+    with proxy(upstream.url, "--limit", "auto", "--margin", "auto", option) as url:
+        assert [requests.get(url, timeout=60).status_code for _ in range(3)] == [200, 200, then]
+
+
 @pytest.mark.parametrize(
     ("arguments", "fault"),
     [
         (["example.com", "--limit", "1/s"], "URL: must be https://"),
         (["https://a.example", "--limit", "fast"], "--limit"),
+        (["https://a.example", "--limit", "auto", "--margin", "wide"], 'or "auto"'),
         (
             ["https://a.example", "--limit", "1/s", "--listen", "0.0.0.0:80"],
             "--token-env, or --public",

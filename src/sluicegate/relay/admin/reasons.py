@@ -127,7 +127,7 @@ def slowed(
         refusal = _answer(last) if last and last.verdict == "slow_down" else ""
         text = f"The destination asked for a pause{for_key}{refusal}."
         return _until("slow_down", f"{text} It ends in", now + status.paused, now)
-    if spent := [state for state in status.limits if _binds(state, line)] if status else []:
+    if spent := [state for state in status.limits if _binds(state, flow, line)] if status else []:
         state = max(spent, key=lambda state: state.retry_after)
         which = f"overall limit {state.limit}" if state.overall else f"limit {state.limit}{for_key}"
         opens = max(now + state.retry_after, due_at if state.remaining else now)
@@ -176,10 +176,10 @@ def _answer(attempt: AttemptRecord) -> str:
     return _quote(f"{attempt.status or ''} {attempt.reply}")
 
 
-def _binds(state: LimitStatus, line: Line) -> bool:
+def _binds(state: LimitStatus, flow: FlowState, line: Line) -> bool:
     """A flow at its limit has a little room now and then, which should not change the answer."""
     if state.rate:
-        return not state.remaining
+        return not (state.remaining and flow.counts["sending"])
     cost = line.load.cost(state.limit.measure)
     each = cost / max(line.load.count, 1)
     nearly_spent = state.remaining <= max(state.limit.capacity // 10, each)

@@ -87,11 +87,14 @@ def _above_zero(length: timedelta) -> timedelta:
 def _margin(value: Any) -> float | Literal["auto"]:
     if isinstance(value, str) and value.strip().lower() == AUTO:
         return "auto"
-    if type(value) in (int, float):
-        if not 0 <= value <= MAX_PERIOD.total_seconds():
-            raise ValueError('must be seconds from 0, a length of time such as "250ms", or "auto".')
+    if type(value) in (int, float) and 0 <= value <= MAX_PERIOD.total_seconds():
         value = f"{value:f}s"
-    return _duration(value).total_seconds()
+    try:
+        return _duration(value).total_seconds()
+    except ValueError:
+        raise ValueError(
+            'must be seconds from 0, a length of time such as "250ms", or "auto".'
+        ) from None
 
 
 def _size(value: Any) -> int:
