@@ -7,6 +7,7 @@ import sys
 
 ALL = (
     "calls",
+    "shapes",
     "replies",
     "growth",
     "stores",

@@ -92,90 +92,6 @@ def decorators():
     }
 
 
-def peers_asking(cost=1, second_key=None):
-    """Makers of a function that spends `cost` for "k", and under a daily limit for `second_key`.
-
-    Only PyrateLimiter takes several limits, and for one key. The others are asked twice, which
-    unlike Sluicegate spends the first limit even when the second refuses.
-    """
-
-    def of_limits(window):
-        (hit, hourly), daily = peers.with_limits(window, ROOM), limits.RateLimitItemPerDay(ROOM)
-        if second_key:
-            return lambda: hit(hourly, "k", cost=cost) and hit(daily, second_key, cost=cost)
-        return partial(hit, hourly, "k", cost=cost)
-
-    def of_throttled(window):
-        first, second = (peers.throttled_py(window, ROOM).limit for _ in range(2))
-        if second_key:
-            return lambda: not (first("k", cost).limited or second(second_key, cost).limited)
-        return partial(first, "k", cost)
-
-    def of_pyrate(window):
-        first = peers.pyrate_limiter(window, ROOM, daily=second_key == "k").try_acquire
-        second = peers.pyrate_limiter(window, ROOM).try_acquire
-        if second_key not in (None, "k"):
-            return lambda: first("k", cost, False) and second(second_key, cost, False)
-        return partial(first, "k", cost, False)
-
-    return {
-        **{f"limits, {w}": partial(of_limits, w) for w in peers.LIMITS_WINDOWS},
-        **{f"throttled-py, {w}": partial(of_throttled, w) for w in peers.THROTTLED_WINDOWS},
-        **{f"PyrateLimiter, {w}": partial(of_pyrate, w) for w in peers.PYRATE_WINDOWS},
-    }
-
-
-def shapes():
-    """Each shape's title, how Sluicegate is asked, and how the peers are."""
-    hourly, daily = f"{ROOM}/h", f"{ROOM}/day"
-
-    def allowing(*limits, cost=1, **options):
-        return lambda: partial(Throttle(*limits, **options).allow, "k", cost)
-
-    def wrapping(*limits, cost=1, **options):
-        return lambda: Throttle(*limits, **options)(key="k", cost=cost)(lambda: True)
-
-    def changed(**where):
-        throttle = Throttle(daily)
-        throttle.allow("k")
-        throttle.set_limits(hourly, **where)
-        return partial(throttle.allow, "k")
-
-    def wrapped_by_hand(ask):
-        return lambda: (lambda: True)() if ask() else None
-
-    def with_a_semaphore(ask):
-        semaphore = threading.Semaphore(4)
-
-        def call():
-            with semaphore:
-                return (lambda: True)() if ask() else None
-
-        return call
-
-    def each(wrap, makers):
-        return {name: lambda make=make: wrap(make()) for name, make in makers.items()}
-
-    one, two = peers_asking(), peers_asking(second_key="k")
-    yield "allow() with a cost", allowing(hourly, cost=3), peers_asking(cost=3)
-    yield "allow() with two limits", allowing(hourly, daily), two
-    yield "allow() with two limits, one a calendar", allowing(hourly, f"{daily} calendar"), two
-    yield "allow() with overall", allowing(hourly, overall=daily), peers_asking(second_key="all")
-    yield "allow() after a change of period", changed, one
-    yield "allow() for a key given limits of its own", partial(changed, key="k"), one
-    yield "A decorated call with two limits", wrapping(hourly, daily), each(wrapped_by_hand, two)
-    yield (
-        "A decorated call with two limits, one a measure",
-        wrapping(hourly, f"{ROOM} tokens/day", cost={"tokens": 3}),
-        each(wrapped_by_hand, peers_asking(cost=3, second_key="k")),
-    )
-    yield (
-        "A decorated call with concurrency",
-        wrapping(hourly, concurrency=4),
-        each(with_a_semaphore, one),
-    )
-
-
 async def entering(context):
     for _ in range(CALLS):
         async with context():
@@ -247,10 +163,6 @@ def main():
     }
     compare("A decorated call", "ns", admitted, decorated)
     compare("async with permit()", "ns", async_nanoseconds, async_loops())
-    for title, ours, theirs in shapes():
-        makers = {"Sluicegate, sliding": ours, **theirs}
-        calls = {name: lambda make=make: (make(), ()) for name, make in makers.items()}
-        compare(title, "ns", admitted, calls, rounds=3)
     # pip compiled the peers when it installed them, but not this editable install.
     compileall.compile_dir(sluicegate.__path__[0], quiet=1)
     modules = ("sluicegate", "limits", "throttled", "pyrate_limiter", "aiolimiter")

@@ -21,11 +21,12 @@ def throttled_py(window, count, url=None, api=throttled, **options):
     return api.Throttled(using=window, quota=api.per_hour(count), store=store, **options)
 
 
-def pyrate_rates(count):
-    return [pyrate.Rate(count, pyrate.Duration.HOUR)]
+def pyrate_rates(count, daily=False):
+    hourly = pyrate.Rate(count, pyrate.Duration.HOUR)
+    return [hourly, pyrate.Rate(2 * count, pyrate.Duration.DAY)] if daily else [hourly]
 
 
 def pyrate_limiter(window, count, daily=False):
-    rates = pyrate_rates(count) + [pyrate.Rate(2 * count, pyrate.Duration.DAY)] * daily
+    rates = pyrate_rates(count, daily)
     kind = pyrate.StateBucket if window == "GCRA" else pyrate.InMemoryBucket
     return pyrate.Limiter(kind(rates, algorithm=getattr(pyrate, window)()))

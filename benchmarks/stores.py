@@ -1,7 +1,11 @@
-"""Decisions per second on each shared store, beside the peers. All are admitted, for one key."""
+"""python -m benchmarks.stores [WORD]: calls a second on each shared store, beside the peers.
+
+All are admitted, for one key. `allow()` has one limit, and a wrapped call has two.
+"""
 
 import atexit
 import itertools
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,7 +23,9 @@ from tests.support.postgres import Postgres
 from tests.support.redis import RedisServer
 
 ROOM = 10**8
-SECONDS = 1.5
+SECONDS = 1.0
+LONGER = {"s": "10s", "h": "day"}
+WORD = " ".join(sys.argv[1:])  # which a title must have
 _names = (f"run{number}" for number in itertools.count())
 
 
@@ -36,17 +42,32 @@ def of_throttled(url, window, name):
     return lambda: not limiter.limit(name).limited
 
 
-def pyrate_on_sqlite(path, period, name):
-    rates = [pyrate.Rate(ROOM, period)]
+def pyrate_on_sqlite(path, periods, name):
+    rates = [pyrate.Rate(ROOM * number, period) for number, period in enumerate(periods, 1)]
     bucket = pyrate.SQLiteBucket.init_from_file(rates, name, path, use_file_lock=True)
     return partial(pyrate.Limiter(bucket).try_acquire, "k")
 
 
-def pyrate_on_postgres(url, name):
+def pyrate_on_postgres(url, name, daily=False):
     pool = ConnectionPool(url, open=True)
     atexit.register(pool.close)
-    bucket = pyrate.PostgresBucket(pool, name, peers.pyrate_rates(ROOM))
+    bucket = pyrate.PostgresBucket(pool, name, peers.pyrate_rates(ROOM, daily))
     return partial(pyrate.Limiter(bucket).try_acquire, "k")
+
+
+def work():
+    return True
+
+
+def ours_wrapped(url, unit, name):
+    """It is told of each call's return as well, to end its holds. No peer has those."""
+    return Throttle(f"{ROOM}/{unit}", f"{2 * ROOM}/{LONGER[unit]}", store=url, name=name)(work)
+
+
+def by_hand(make, name):
+    """A peer that takes one limit is asked twice."""
+    first, second = make(name), make(f"{name}-second")
+    return lambda: first() and second() and work()
 
 
 def decide(make, name, ready, admitted):
@@ -78,25 +99,40 @@ def spend(make, name, calls):
 
 def compare(title, processes, makers):
     runs = {name: partial(per_second, make, processes) for name, make in makers.items()}
-    ranking(title, "decisions/s", interleaved(runs, 3), more_is_better=True)
+    title = f"{title}, {processes} process{'es' * (processes > 1)}"
+    if WORD in title:
+        ranking(title, "calls/s", interleaved(runs, 3), more_is_better=True)
 
 
 def sqlite(folder):
-    for unit, period in (("s", pyrate.Duration.SECOND), ("h", pyrate.Duration.HOUR)):
+    url, path = f"sqlite:///{folder}/ours.db", f"{folder}/pyrate.db"
+    for unit, periods in ("s", [1000, 10_000]), ("h", [3_600_000, 86_400_000]):
         makers = {
-            "Sluicegate": partial(ours, f"sqlite:///{folder}/ours.db", f"{ROOM}/{unit}"),
-            "PyrateLimiter": partial(pyrate_on_sqlite, f"{folder}/pyrate.db", period),
+            "Sluicegate": partial(ours, url, f"{ROOM}/{unit}"),
+            "PyrateLimiter": partial(pyrate_on_sqlite, path, periods[:1]),
         }
-        compare(f"SQLite, four processes, a limit per {unit}", 4, makers)
+        compare(f"SQLite, allow(), a limit per {unit}", 4, makers)
+        makers = {
+            "Sluicegate": partial(ours_wrapped, url, unit),
+            "PyrateLimiter": partial(pyrate_on_sqlite, path, periods),
+        }
+        for processes in 1, 4:
+            title = f"SQLite, wrapped calls, limits per {unit} and {LONGER[unit]}"
+            compare(title, processes, makers)
 
 
 def redis(url):
-    makers = {
-        **{f"Sluicegate, {w}": partial(ours, url, f"{ROOM}/h {w}") for w in ("sliding", "fixed")},
+    theirs = {
         **{f"limits, {w}": partial(of_limits, url, w) for w in peers.LIMITS_WINDOWS},
         **{f"throttled-py, {w}": partial(of_throttled, url, w) for w in peers.THROTTLED_WINDOWS},
     }
-    compare("Redis, one process", 1, makers)
+    makers = {f"Sluicegate, {w}": partial(ours, url, f"{ROOM}/h {w}") for w in ("sliding", "fixed")}
+    compare("Redis, allow()", 1, makers | theirs)
+    makers = {name: partial(by_hand, make) for name, make in theirs.items()}
+    compare("Redis, wrapped calls", 1, {"Sluicegate": partial(ours_wrapped, url, "h"), **makers})
+
+
+def redis_history(url):
     rows = [
         ("far from spent", f"{per_second(partial(ours, url, f'{ROOM}/day'), 1):,.0f}"),
         ("70000/day, all spent", f"{per_second(partial(ours, url, '70000/day'), 1, 70_000):,.0f}"),
@@ -125,8 +161,13 @@ def postgres(url):
         "Sluicegate": partial(ours, url, f"{ROOM}/h"),
         "PyrateLimiter": partial(pyrate_on_postgres, url),
     }
-    compare("PostgreSQL, one process", 1, makers)
-    compare("PostgreSQL, four processes", 4, makers)
+    wrapped = {
+        "Sluicegate": partial(ours_wrapped, url, "h"),
+        "PyrateLimiter": partial(pyrate_on_postgres, url, daily=True),
+    }
+    for processes in 1, 4:
+        compare("PostgreSQL, allow()", processes, makers)
+        compare("PostgreSQL, wrapped calls", processes, wrapped)
 
 
 def main():
@@ -134,7 +175,9 @@ def main():
         sqlite(folder)
         with RedisServer(Path(folder)) as server:
             redis(server.url)
-            redis_cpu(server)
+            if WORD in "Redis":
+                redis_history(server.url)
+                redis_cpu(server)
     with Postgres(fsync=True) as server:
         postgres(server.url())
 

@@ -19,7 +19,7 @@ class Clock:
     """How often a waiter asks again, where room can appear unannounced."""
 
     def __init__(self) -> None:
-        self.monotonic_ns = monotonic_ns  # saves the memory store a Python call
+        self.monotonic_ns, self.wall_ns = monotonic_ns, time_ns  # save the memory store a call
 
     def now(self) -> float:
         """Seconds since the epoch."""

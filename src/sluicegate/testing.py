@@ -37,6 +37,7 @@ class FakeClock(Clock):
         self._offset = ((start or epoch) - epoch) // timedelta(microseconds=1)
         self._elapsed = 0
         self.monotonic_ns = lambda: self._elapsed * 1000
+        self.wall_ns = lambda: self.wall() * 1000
         self._lock = threading.RLock()
         self._order = itertools.count()
         self._timers: list[tuple[int, bool, int, Alarm]] = []

@@ -50,7 +50,7 @@ def test_idle_keys_are_forgotten_and_busy_ones_are_not(clock, limits):
     throttle.pause(60, "paused")
     clock.advance(10)
     throttle.allow("fresh")
-    assert {*memory._bare, *memory._records} == {"paused", "fresh"}
+    assert {*memory._last, *memory._records} == {"paused", "fresh"}
 
 
 def test_changing_limits_does_not_put_off_forgetting(clock):
@@ -60,7 +60,7 @@ def test_changing_limits_does_not_put_off_forgetting(clock):
         clock.advance(6)
         throttle.set_limits(f"{count}/10s")
         throttle.allow("busy")
-    assert [*throttle._gate._store._bare] == ["busy"]
+    assert [*throttle._gate._store._last] == ["busy"]
 
 
 class Twins:
@@ -98,7 +98,8 @@ def test_the_quick_ways_decide_as_apply_does(seed, steps):
     dice = random.Random(seed)
     limits = dice.sample(EVERYDAY, 3)
     margin = dice.choice([None, 0, 300_000])
-    twins = Twins(terms_of(limits[:1], [] if seed % 5 else ["9/s"], margin))
+    own, overall = [(1, 0), (2, 0), (3, 0), (1, 1), (0, 2)][seed % 5]
+    twins = Twins(terms_of(limits[:own], limits[own : own + overall], margin))
     for step, dice in with_dice(seed, steps):
         twins.clock.advance(dice.choice([0, 0, 1e-6, 0.01, 0.1, 0.25, 1] * 9 + [60, 90_000]))
         other = terms_of([dice.choice(limits)], margin=margin)
@@ -119,8 +120,8 @@ def test_the_quick_ways_round_a_long_log_as_apply_does():
         twins.apply(Ask("a", twins.terms, {"": dice.randint(1, 2)}, mode))
         if twins.tickets and dice.random() < 0.2:
             twins.apply(random_amendment(dice, twins.tickets))
-        assert twins.quick._bare == twins.plain._bare
-    assert len(twins.quick._bare["a"]) > 2 * EXACT_STAMPS
+        assert twins.quick._last == twins.plain._last
+    assert len(twins.quick._last["a"]) > 2 * EXACT_STAMPS
 
 
 @pytest.mark.parametrize("got_it", [False, True])

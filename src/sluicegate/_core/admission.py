@@ -62,9 +62,8 @@ class Admission:
         return True
 
     def release(self, call: Call) -> None:
-        if self.places and (holder := call.holder):
-            self.places.release(holder)
-            call.holder = None
+        if self.places:
+            self.places.leave(call)
         if self._clock.fake:
             self._clock.idle(call)
 
@@ -232,7 +231,7 @@ class Admission:
         if deadline is not None and now + earliest > deadline:
             raise refusal
         # Other processes can make room without telling us, and the wall clock can be set.
-        watchful = self._shared or any(rule.on_wall_clock for rule in ask.terms.rules)
+        watchful = self._shared or ask.terms.on_wall_clock
         waiter.until = now + (min(earliest, self._clock.poll_interval) if watchful else earliest)
         if refusal.cause == "place":
             waiter.until = self._poll_for_place(waiter, now, deadline)
@@ -266,7 +265,7 @@ class Admission:
         return until if deadline is None else min(until, deadline)
 
     def _key_is_full(self, ask: Ask) -> bool:
-        return bool(self.places and self.places.full(ask.key, ask.terms)[0])
+        return bool(self.places and self.places.count(ask.key)[0] >= ask.terms.most_at_once[0])
 
     def _lacks_place(self, waiter: Waiter) -> bool:
         return waiter is self.lines.shared.head() or (waiter.crowded_out and not waiter.shared_turn)

@@ -102,6 +102,12 @@ def price(cost: Cost, terms: Terms, unnamed: int | None = None) -> Amounts:
     """
     if type(cost) is int and 0 < cost <= terms.largest_count:
         return {"": cost}
+    if type(cost) is dict and len(cost) == len(terms.most_of):
+        for measure, most in terms.most_of:
+            if type(amount := cost.get(measure)) is not int or not 0 <= amount <= most:
+                break
+        else:
+            return {"": 1, **cost}
     amounts = amounts_of(cost)
     amounts = dict.fromkeys(terms.plain_measures, amounts.get("", 1)) | amounts
     for rule in terms.rules:

@@ -104,7 +104,7 @@ def running_loop() -> Any:
 
 
 def current_owner(awaited: bool) -> Owner:
-    if task := current_task():
+    if "asyncio" in sys.modules and (task := current_task()):
         hash(owner := ref(task))  # which it remembers, and could not work out once the task is gone
         return owner
     if awaited:

@@ -84,6 +84,9 @@ class Gate:
         if (at_once := any(each.has_places for each in terms)) or self.concurrency:
             self._admission.count_places(self.concurrency, at_once)
         self.places = self._admission.places
+        direct = None if self.clock.fake else self.places  # which saves a call each way
+        self._acquire = direct.acquire if direct else self._admission.acquire
+        self._release = direct.leave if direct else self._admission.release
         self._counts_calls = bool(self.places) or self.clock.fake
 
     def terms_of(self, key: str) -> Terms:
@@ -142,7 +145,7 @@ class Gate:
         terms = self.terms_of(key) if self.key_terms else self.terms
         amounts = (call.cost is ONE and terms.unit) or price(call.cost, terms)
         try:
-            free = not self._counts_calls or self._admission.acquire(call, terms)
+            free = not self._counts_calls or self._acquire(call, terms)
             if free and (ticket := self._store.admit(key, terms, amounts, True, call.source)):
                 call.stage, call.terms, call.ticket = HELD, terms, ticket
                 call.asked_at = ticket[0]
@@ -228,7 +231,7 @@ class Gate:
         if self._counts_calls:
             if wait and self._shared and self._admission.end_lease(call):
                 return self._tell_and_end(call)
-            self._admission.release(call)
+            self._release(call)
         return None
 
     def abandon(self, calls: Iterable[Call]) -> None:

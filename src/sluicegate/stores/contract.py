@@ -1,5 +1,6 @@
 """What a throttle asks of a store, and what a store answers. Times are in microseconds."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -34,6 +35,10 @@ class Terms:
     A call must arrive within `margin`, the shortest that a rule has. The store is told of its
     return if any rule has a `hold`. Up to `largest_count`, a plain number is a cost that can fit.
     Such a number is charged to the `plain_measures`, and `unit` is what a cost of 1 comes to.
+    `most_of` has the largest cost of each named measure.
+
+    Terms of one `shape` use the same states, each for one rule: the `last` one, and the `others`
+    with their state keys and whether they are overall. Any other terms have no shape.
     """
 
     def __init__(self, own: Rules, overall: Rules, stated_margin: int | None) -> None:
@@ -49,9 +54,18 @@ class Terms:
         self.has_places = bool(own.at_once or overall.at_once)
         self.most_at_once = [e.at_once.capacity if e.at_once else FOREVER for e in (own, overall)]
         self.learns = any(isinstance(rule, Auto) for rule in rules)
-        # A lone limit that needs nothing but its state and the store's time.
-        lone = len(own) == len(rules) == 1 and not (own[0].on_wall_clock or self.learns)
-        self.only = own[0] if lone else None
+        self.on_wall_clock = any(rule.on_wall_clock for rule in rules)
+        order = [
+            (rule, rule.state_key, side is overall) for side in (overall, own) for rule in side
+        ]
+        names = [(state_key, shared) for _, state_key, shared in order]
+        self.shape = sys.intern(repr(names)) if len(set(names)) == len(names) > 0 else ""
+        if self.shape:
+            self.others, self.last = order[:-1], order[-1][0]
+        self.most_of: list[tuple[str, int]] = [
+            (measure, min(rule.capacity for rule in rules if rule.measure == measure))
+            for measure in {rule.measure for rule in rules} - {""}
+        ]
         self.largest_count = min((0 if r.measure else r.capacity for r in rules), default=0)
         self.plain_measures = {"", *(rule.measure for rule in rules if rule.limit.counts_calls)}
         plain = all(rule.limit.counts_calls for rule in rules)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+from ..sources import Source
 from ..windows import FOREVER, LONG_AGO, SECOND, Auto, Rule, Sliding, State, rule_of
 from . import leases
 from .contract import (
@@ -124,37 +125,63 @@ def apply(op: Op, own: Record, shared: SharedRecord, now: int, skew: int = 0) ->
     return Answer()
 
 
-def has_room(
+def admit(
+    own: Record,
+    shared: SharedRecord,
+    terms: Terms,
+    amounts: Amounts,
+    hold: bool,
+    source: Source | None,
+    now: int,
+    skew: int,
+) -> Ticket | None:
+    """What `apply` does to spend, without saying why not."""
+    if own.heard or own.paused_until > now:
+        catch_up(own, shared, now)
+    if not _has_room(own, shared, terms, amounts, now, skew):
+        return None
+    if own.heard and not own.heard.admit(source, amounts, now, hold):
+        return None
+    return _charge(own, shared, amounts, hold, now, skew)
+
+
+def _has_room(
     own: Record, shared: SharedRecord, terms: Terms, amounts: Amounts, now: int, skew: int
 ) -> bool:
     """The first pass: bring every state up to now, and check those that `terms` state."""
     room, origin = own.paused_until <= now and shared.paused_until <= now, shared.origin
-    for record, stated in (own, terms.own), (shared, terms.overall):
-        if stated or record.states:
-            if record.stated is not stated or now > record.lapses:
-                _bind(record, stated, terms.stated_margin, now, skew, origin)
-            elif record.unstated_since:
-                for rule in record.rules:
-                    if rule.state_key in record.unstated_since:
-                        rule.roll(record.states[rule.state_key], _time(rule, now, skew), origin)
-            for rule in stated:
-                state, at = record.states[rule.state_key], now + skew if rule.on_wall_clock else now
-                if not rule.fits(state, at, origin, amounts.get(rule.measure, 0)):
-                    room = False
-    return room
+    record, stated = own, terms.own
+    while True:
+        if record.stated is not stated or now > record.lapses:
+            _bind(record, stated, terms.stated_margin, now, skew, origin)
+        states = record.states
+        if record.unstated_since:
+            for rule in record.rules:
+                if rule.state_key in record.unstated_since:
+                    rule.fits(states[rule.state_key], now + skew * rule.on_wall_clock, origin, 0)
+        for rule in stated:
+            at = now + skew if rule.on_wall_clock else now
+            if not rule.fits(states[rule.state_key], at, origin, amounts.get(rule.measure, 0)):
+                room = False
+        if record is shared or not (terms.overall or shared.states):
+            return room
+        record, stated = shared, terms.overall
 
 
-def charge(
+def _charge(
     own: Record, shared: SharedRecord, amounts: Amounts, hold: bool, now: int, skew: int
 ) -> Ticket:
-    """The second pass, after `has_room`: spend in every state."""
+    """The second pass: spend in every state."""
     ticket: Ticket = now, amounts, {}, {}
-    for record, marks in (own, ticket[2]), (shared, ticket[3]):
+    record, marks = own, ticket[2]
+    while True:
         for rule in record.rules:
             if amount := amounts.get(rule.measure):
                 at = now + skew if rule.on_wall_clock else now
                 marks[rule.state_key] = rule.spend(record.states[rule.state_key], at, amount, hold)
-    return ticket
+        if record is shared or not shared.states:
+            return ticket
+        record, marks = shared, ticket[3]
 
 
 def finish(record: Record, marks: Marks, amounts: Amounts, now: int, spent_at: int) -> None:
@@ -167,18 +194,18 @@ def finish(record: Record, marks: Marks, amounts: Amounts, now: int, spent_at: i
 
 def _ask(op: Ask, own: Record, shared: SharedRecord, now: int, skew: int) -> Answer:
     _, terms, amounts, mode, source, lease, _ = op
-    room = has_room(own, shared, terms, amounts, now, skew)
+    room = _has_room(own, shared, terms, amounts, now, skew)
     if mode == "owe":
-        return Answer(charge(own, shared, amounts, False, now, skew))
+        return Answer(_charge(own, shared, amounts, False, now, skew))
     quotas = own.heard.read(source, amounts, now) if own.heard else []
     room = room and mode != "look" and not (quotas and any(quota.delay for quota in quotas))
     ahead: Sequence[int] = 0, 0
     if terms.has_places and (lease or mode == "look"):
         room, ahead = _take_place(op, own, shared, now, room)
     if room:
-        for quota in own.heard.binding(source) if own.heard else ():
-            quota.spend(now, quota.cost(amounts), mode == "hold")
-        return Answer(charge(own, shared, amounts, mode == "hold", now, skew))
+        if own.heard:
+            own.heard.admit(source, amounts, now, mode == "hold")
+        return Answer(_charge(own, shared, amounts, mode == "hold", now, skew))
     readings = [
         _read(rule, record.states[rule.state_key], _time(rule, now, skew), amounts[rule.measure])
         for record, stated in ((own, terms.own), (shared, terms.overall))

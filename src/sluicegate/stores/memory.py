@@ -15,24 +15,28 @@ from .ledger import Record, SharedRecord
 
 _SWEEP_PER_RECORD = 200  # microseconds
 
+Column = dict[str, State]
+
 
 class MemoryStore(Store):
-    """Under a single limit a key's record is one state, and is kept *bare*, without a `Record`.
+    """Most keys are *plain*: they have a state for each of the default limits, and nothing else.
 
-    That takes under half the memory, and leaves the ledger nothing to add to what the rule says.
+    Those states are kept in a column for each limit, without a `Record`. That takes half the
+    memory, and leaves the ledger nothing to add to what the rules say.
     """
 
     shared = False
 
     def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._now_ns = clock.monotonic_ns
+        self._now_ns, self._wall_ns = clock.monotonic_ns, clock.wall_ns
         self._lock = threading.RLock()
         self._shared = SharedRecord({}).with_times(clock.monotonic())
         self._records: dict[str, Record] = {}
-        self._bare: dict[str, State] = {}
-        self._bare_key = ""
-        self._bare_until = LONG_AGO  # till then, neither a sweep nor the shared record has a say
+        self._columns: dict[str, Column] = {}  # by state key
+        self._last: Column = {}  # a key is written here last, and is plain only if it is here
+        self._shape: str | None = None
+        self._overall: set[str] = set()
+        self._plain_until = LONG_AGO  # till then, no sweep is due and the shared record is plain
         self._sweep_at, self._sweep_interval = clock.monotonic(), 0
         self._disabled: str | None = None
         _forks.in_child[self] = MemoryStore._forked
@@ -40,20 +44,22 @@ class MemoryStore(Store):
             self._disable("made again by a worker process that imported its module")
 
     def set_default_terms(self, terms: Terms) -> None:
-        bare_key = terms.only.state_key if terms.only else ""
+        own = [rule.state_key for rule in terms.own]
         with self._lock:
-            if bare_key != self._bare_key:
-                self._records |= {key: self._find(key) for key in self._bare}
-                self._bare, self._bare_key = {}, bare_key
+            self._plain_until, self._shape = LONG_AGO, None
+            if own != list(self._columns):
+                self._records |= {key: self._find(key) for key in self._last}
+                self._set_columns({state_key: {} for state_key in own})
+            self._overall = {rule.state_key for rule in terms.overall}
             self._sweep_at += terms.sweep_interval - self._sweep_interval
-            self._sweep_interval, self._bare_until = terms.sweep_interval, LONG_AGO
+            self._sweep_interval, self._shape = terms.sweep_interval, terms.shape or None
 
     def apply(self, ops: Sequence[Op]) -> list[Answer]:
         with self._lock:
-            if (now := self._clock.monotonic()) >= self._sweep_at:
+            if (now := self._now_ns() // 1000) >= self._sweep_at:
                 now = self._sweep()
-            skew, answers = self._clock.wall() - now, []
-            self._bare_until = LONG_AGO
+            skew, answers = self._wall_ns() // 1000 - now, []
+            self._plain_until = LONG_AGO
             for op in ops:
                 record = self._shared if op.key is None else self._find(op.key)
                 answers.append(ledger.apply(op, record, self._shared, now, skew))
@@ -66,23 +72,49 @@ class MemoryStore(Store):
     def admit(
         self, key: str, terms: Terms, amounts: Amounts, hold: bool, source: Source | None = None
     ) -> Ticket | None:
+        """The ledger's two passes, which meet at the last rule: it checks and charges in one."""
         try:
             self._lock.acquire()
             now = self._now_ns() // 1000
-            rule = terms.only
-            if rule is None or rule.state_key is not self._bare_key or now >= self._bare_until:
+            if terms.shape is not self._shape or now >= self._plain_until or key in self._records:
                 return self._admit_by_ledger(key, terms, amounts, hold, source, now)
-            if (cost := amounts[rule.measure]) and (state := self._bare.get(key)):
-                mark = rule.admit(state, now, self._shared.origin, cost, hold)
-            elif not cost or key in self._records:
+            last, origin, new = terms.last, self._shared.origin, False
+            if not (cost := amounts[last.measure]):
                 return self._admit_by_ledger(key, terms, amounts, hold, source, now)
-            else:
-                state = rule.blank()
-                mark = rule.admit(state, now, self._shared.origin, cost, hold)
-                self._bare[key] = state[:]  # a copy has no spare room, and most keys never grow
+            if (state := self._last.get(key)) is None:
+                if new := bool(terms.own):
+                    for rule in terms.own:
+                        self._columns[rule.state_key][key] = state = rule.blank()
+                state = state or self._shared.states[last.state_key]
+            wall = self._wall_ns() // 1000 if terms.on_wall_clock else now
+            if others := terms.others:
+                room, columns, shared = True, self._columns, self._shared.states
+                for rule, name, overall in others:
+                    its = shared[name] if overall else columns[name][key]
+                    at = wall if rule.on_wall_clock else now
+                    if not rule.fits(its, at, origin, amounts[rule.measure]):
+                        room = False
+                if not room:
+                    last.roll(state, wall if last.on_wall_clock else now, origin)
+                    return None
+            mark = last.admit(state, wall if last.on_wall_clock else now, origin, cost, hold)
             if mark is None:
                 return None
-            return (now, amounts, {rule.state_key: mark}, {}) if hold else SPENT
+            ticket = SPENT
+            if hold:
+                marks = {last.state_key: mark}
+                ticket = (now, amounts, marks, {}) if terms.own else (now, amounts, {}, marks)
+            if others:
+                for rule, name, overall in others:
+                    if cost := amounts[rule.measure]:
+                        its = shared[name] if overall else columns[name][key]
+                        mark = rule.spend(its, wall if rule.on_wall_clock else now, cost, hold)
+                        if hold:
+                            (ticket[3] if overall else ticket[2])[name] = mark
+            if new:
+                for column in self._columns.values():
+                    column[key] = column[key][:]  # a copy has no spare room, and few keys grow
+            return ticket
         finally:
             try:  # noqa: SIM105
                 self._lock.release()
@@ -94,11 +126,12 @@ class MemoryStore(Store):
         try:
             self._lock.acquire()
             now = self._now_ns() // 1000
-            rule, state = terms.only, self._bare.get(key)
-            if marks and state and rule is not None and rule.state_key is self._bare_key:
-                mark = marks[rule.state_key]
-                marks[rule.state_key] = rule.finish(state, now, amounts[rule.measure], mark, at)
-            else:
+            if terms.shape is self._shape and key in self._last and key not in self._records:
+                for rule in terms.own:
+                    if (name := rule.state_key) in marks:
+                        state, cost = self._columns[name][key], amounts[rule.measure]
+                        marks[name] = rule.finish(state, now, cost, marks[name], at)
+            elif marks:
                 ledger.finish(self._find(key), marks, amounts, now, at)
             if shared_marks:
                 ledger.finish(self._shared, shared_marks, amounts, now, at)
@@ -118,50 +151,65 @@ class MemoryStore(Store):
     ) -> Ticket | None:
         if now >= self._sweep_at:
             now = self._sweep()
-        if (kept := self._records.get(key)) and kept.heard:
-            return super().admit(key, terms, amounts, hold, source)
-        record, shared, skew = kept or self._find(key), self._shared, self._clock.wall() - now
-        room = ledger.has_room(record, shared, terms, amounts, now, skew)
-        ticket = ledger.charge(record, shared, amounts, hold, now, skew) if room else None
-        if not kept or (terms.only and not kept.unstated_since):
+        shared, skew = self._shared, self._wall_ns() // 1000 - now
+        record = (kept := self._records.get(key)) or self._find(key)
+        if terms.shape is not self._shape and (terms.overall or shared.states):
+            self._plain_until = LONG_AGO
+        ticket = ledger.admit(record, shared, terms, amounts, hold, source, now, skew)
+        if not kept or (terms.shape is self._shape and not (kept.unstated_since or kept.heard)):
             self._keep(key, record, now)
         return ticket
 
     def _disable(self, how: str) -> None:
         """Refuse all use from now on, since this is one of several copies."""
         self._disabled = copied_error(how)
-        self._sweep_at = self._bare_until = LONG_AGO
+        self._sweep_at = self._plain_until = LONG_AGO
 
     def _find(self, key: str) -> Record:
-        if state := self._bare.get(key):
-            return Record({self._bare_key: state})
-        return self._records.get(key) or Record({})
+        if record := self._records.get(key):
+            return record
+        if key in self._last:
+            return Record({name: column[key] for name, column in self._columns.items()})
+        return Record({})
 
     def _keep(self, key: str, record: Record, now: int) -> None:
+        shared, states = self._shared, record.states
+        usual = shared.states.keys() == self._overall and not shared.unstated_since
+        self._plain_until = self._sweep_at if usual and shared.paused_until <= now else LONG_AGO
         # Stored before it is removed from elsewhere, so that an interrupt forgets nothing.
-        states, heard = record.states, record.heard
-        if len(states) == 1 and self._bare_key in states and not (heard or record.unstated_since):
-            self._bare[key] = states[self._bare_key]
+        plain = usual and self._shape and states.keys() == self._columns.keys()
+        if plain and not (record.heard or record.unstated_since):
+            for name, column in self._columns.items():
+                column[key] = states[name]
             self._records.pop(key, None)
-        elif states or heard:
+        elif states or record.heard:
             self._records[key] = record
-            self._bare.pop(key, None)
-        has_a_say = self._shared.states or self._shared.paused_until > now
-        self._bare_until = LONG_AGO if has_a_say else self._sweep_at
+            for column in reversed(self._columns.values()):
+                column.pop(key, None)
+        else:
+            self._records.pop(key, None)
+
+    def _set_columns(self, columns: dict[str, Column]) -> None:
+        last = next(reversed(columns.values()), {})
+        self._columns, self._last = columns, last
 
     def _sweep(self) -> int:
         """Returns the time after it, since a call must not be stamped before it may leave."""
         if self._disabled:
             raise RuntimeError(self._disabled)
-        now = self._clock.monotonic()
-        skew = self._clock.wall() - now
+        now = self._now_ns() // 1000
+        skew = self._wall_ns() // 1000 - now
+        busy: set[str] = set()
+        for name, column in self._columns.items():
+            rule = rule_of(name, None)
+            expires, at = rule.expires, now + skew if rule.on_wall_clock else now
+            busy.update(key for key, state in column.items() if expires(state) > at)
         # New dicts, because a dict does not shrink when entries are deleted.
-        if self._bare:
-            expires = rule_of(self._bare_key, None).expires
-            self._bare = {key: state for key, state in self._bare.items() if expires(state) > now}
+        busy.intersection_update(self._last)
+        self._set_columns({name: {k: of[k] for k in busy} for name, of in self._columns.items()})
         self._records = {k: kept for k, kept in self._records.items() if kept.expires(skew) > now}
         lasting = sum(kept.heard is not None for kept in self._records.values())
-        now = self._clock.monotonic()
+        now = self._now_ns() // 1000
         # Quotas can outlast many periods, so sweeping them is kept to a small share of the time.
         self._sweep_at = now + max(self._sweep_interval, lasting * _SWEEP_PER_RECORD)
         return now

@@ -60,7 +60,7 @@ class Quota:
     routes: list[str] = field(default_factory=list)
 
     def cost(self, amounts: Amounts) -> int:
-        return amounts.get(self.measure, int(self.measure == "requests"))
+        return amounts.get(self.measure, 1 if self.measure == "requests" else 0)
 
     def cost_of(self, report: Report) -> int:
         return self.size if report.sent is None else self.cost(report.amounts)
@@ -75,10 +75,15 @@ class Quota:
         elif now >= self.end:
             self._reset(now)
 
-    def read(self, now: int, cost: int) -> QuotaReading:
-        room, need = self.told - self._uncounted(), min(cost, self.limit or cost) or 1
+    def room_for(self, cost: int) -> tuple[float, int]:
+        """The room, and how much of it the call needs."""
+        need = (self.limit if 0 < self.limit < cost else cost) or 1
         if self.stage == PROBING:
-            room = need if self.last < self.began else 0
+            return need if self.last < self.began else 0, need
+        return self.told - self._uncounted(), need
+
+    def read(self, now: int, cost: int) -> QuotaReading:
+        room, need = self.room_for(cost)
         delay = earliest = 0
         if room < need:
             delay = earliest = ceil((need - room) / self.rate) if self.rate else self.end - now
@@ -184,7 +189,7 @@ class Quota:
         return sum(entry[2] for entry in self.unheard)
 
     def _uncounted(self) -> int:
-        return self._unheard() + self.unwrapped
+        return self._unheard() + self.unwrapped if self.unheard else self.unwrapped
 
 
 @dataclass(slots=True)
@@ -202,10 +207,13 @@ class Heard:
         return max((quota.end + _KEEP for quota in self.quotas), default=LONG_AGO)
 
     def roll(self, now: int) -> None:
-        self.quotas = [quota for quota in self.quotas if quota.end + _KEEP > now]
+        kept = []
         for quota in self.quotas:
-            quota.roll(now)
-        self.quotas = [quota for quota in self.quotas if quota.stage != LAPSED]
+            if quota.end + _KEEP > now:
+                quota.roll(now)
+                if quota.stage != LAPSED:
+                    kept.append(quota)
+        self.quotas = kept
 
     def binding(self, source: Source | None) -> list[Quota]:
         """All of them, unless a request shows that it has nothing to do with one."""
@@ -215,6 +223,17 @@ class Heard:
         exact = any(source.subroute in quota.routes for quota in own)
         route = source.subroute if exact else source.route
         return [q for q in own if not (q.resource and q.site) or route in q.routes]
+
+    def admit(self, source: Source | None, amounts: Amounts, now: int, wrapped: bool) -> bool:
+        """Spend from the quotas that bind the call, if all that are known have room."""
+        binding = self.binding(source)
+        for quota in binding:
+            room, need = quota.room_for(quota.cost(amounts))
+            if room < need and (quota.limit or quota.stage != FULL):
+                return False
+        for quota in binding:
+            quota.spend(now, quota.cost(amounts), wrapped)
+        return True
 
     def read(self, source: Source | None, amounts: Amounts, now: int) -> list[QuotaReading]:
         known = (q for q in self.binding(source) if q.limit or q.stage != FULL)

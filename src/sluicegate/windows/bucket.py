@@ -11,6 +11,7 @@ EXACT_HOLDS = 32
 _LEAST_MARGIN = SECOND // 20
 _MILLISECOND = 1000
 _HOLDS = 4  # where they start in a state
+_CROWDED = _HOLDS + 3 * EXACT_HOLDS
 
 
 class Bucket(Rule):
@@ -45,13 +46,33 @@ class Bucket(Rule):
     def fits(self, state: State, now: int, origin: int, cost: int) -> bool:
         if len(state) > _HOLDS:
             self._lapse(state, now)
-        level = self._level(state, now, state[2])
+        level = (state[2] - state[3]) * self.period  # as `_level` does
+        if now > state[1]:
+            level -= (now - state[1]) * self.count
         if level <= 0 and len(state) == _HOLDS:
-            state[:], level = (now, now, 0, 0), 0
+            state[0] = state[1] = now
+            state[2] = state[3] = 0
+            return cost <= self.capacity
         return level <= (self.capacity - cost) * self.period
 
     def admit(self, state: State, now: int, origin: int, cost: int, hold: bool) -> int | None:
-        return self.spend(state, now, cost, hold) if self.fits(state, now, origin, cost) else None
+        if len(state) > _HOLDS:
+            return super().admit(state, now, origin, cost, hold)
+        # As `fits` and `spend` do, with no call in flight.
+        _, since, spent, cleared = state
+        level = (spent - cleared) * self.period
+        if now > since:
+            level -= (now - since) * self.count
+        if level <= 0:
+            state[0] = state[1] = now
+            state[2] = state[3] = spent = level = 0
+        if level > (self.capacity - cost) * self.period:
+            return None
+        state[2] = spent = spent + cost
+        if hold and self.hold:
+            state += spent, now + self.hold, cost
+            return -spent
+        return spent
 
     def used(self, state: State, now: int) -> int:
         return -(-self._level(state, now, state[2]) // self.period)
@@ -73,7 +94,7 @@ class Bucket(Rule):
         state[2] = spent = state[2] + cost
         if not (hold and self.hold):
             return spent if len(state) == _HOLDS else spent - _held(state)
-        until, crowded = now + self.hold, len(state) >= _HOLDS + 3 * EXACT_HOLDS
+        until, crowded = now + self.hold, len(state) >= _CROWDED
         if crowded:
             until += -until % max(1, self.hold // EXACT_HOLDS)
         if crowded and until <= state[-2]:
@@ -85,6 +106,17 @@ class Bucket(Rule):
     def finish(self, state: State, now: int, cost: int, mark: int, spent_at: int) -> int:
         if mark >= 0:
             return mark
+        if len(state) == _HOLDS + 3:
+            empty, since, spent, cleared, first, until, held = state
+            if empty <= spent_at and first == -mark == spent and cost >= held and now < until:
+                # As below, for the only call in flight.
+                rest = spent - held - cleared
+                if rest <= 0 or rest * self.period <= (now - since) * self.count:
+                    if since < (drains := now + self._rounding):
+                        state[1] = drains
+                    state[3] = spent - held
+                del state[_HOLDS:]
+                return spent
         held = self._lapse(state, now)
         if not (index := _hold_of(state, mark, spent_at)):
             return -mark
@@ -142,8 +174,8 @@ class Bucket(Rule):
         held = _held(state)
         while held:
             until = state[_HOLDS + 1]
-            if self._level(state, at := min(until, now), state[2] - held) <= 0:
-                state[1], state[3] = max(state[1], at), state[2] - held
+            if self._level(state, at := until if until < now else now, state[2] - held) <= 0:
+                state[1], state[3] = at if at > state[1] else state[1], state[2] - held
             if until > now:
                 break
             held -= state[_HOLDS + 2]

@@ -20,6 +20,17 @@ class _Counter(Rule):
     def delay(self, state: State, now: int, cost: int) -> int:
         return 0 if state[1] + cost <= self.count else state[0] - now
 
+    def fits(self, state: State, now: int, origin: int, cost: int) -> bool:
+        self.roll(state, now, origin)
+        return state[1] + cost <= self.count
+
+    def admit(self, state: State, now: int, origin: int, cost: int, hold: bool) -> int | None:
+        self.roll(state, now, origin)
+        if (used := state[1] + cost) > self.count:
+            return None
+        state[1] = used
+        return state[0]
+
     def spend(self, state: State, now: int, cost: int, hold: bool) -> int:
         state[1] += cost
         return state[0]
@@ -49,6 +60,8 @@ class FirstCall(_Counter):
 
     def roll(self, state: State, now: int, origin: int) -> None:
         length = self.period + 1
+        if origin + length <= state[0] and 0 < state[0] - now <= length:
+            return
         origin = min(origin, now)
         if state[0] <= origin:
             state[1] = 0
@@ -77,6 +90,14 @@ class Calendar(_Counter):
         if state[0] <= start:
             state[1:] = state[2] if state[0] == start else 0, 0
         state[0] = end if state[0] <= end else min(state[0], self.bounds(end)[1])
+
+    def fits(self, state: State, now: int, origin: int, cost: int) -> bool:
+        start, end = self._window
+        if not start <= now < end == state[0]:
+            self.roll(state, now, origin)
+        return state[1] + cost <= self.count >= state[2] + cost
+
+    admit = Rule.admit
 
     def delay(self, state: State, now: int, cost: int) -> int:
         if state[2] + cost > self.count:

@@ -74,8 +74,7 @@ class Rule(ABC):
 
     def admit(self, state: State, now: int, origin: int, cost: int, hold: bool) -> int | None:
         """Roll, and spend if `cost` fits."""
-        self.roll(state, now, origin)
-        return None if self.delay(state, now, cost) else self.spend(state, now, cost, hold)
+        return self.spend(state, now, cost, hold) if self.fits(state, now, origin, cost) else None
 
     def finish(self, state: State, now: int, cost: int, mark: int, spent_at: int) -> int:
         """A held call had arrived by `now`. Returns its new mark."""

@@ -19,7 +19,8 @@ class Sliding(Rule):
         super().__init__(limit, margin)
         self.hold = self.margin
         self.grid = max(1, self.period // EXACT_STAMPS)
-        self._cell = 0, 0  # the step of the grid that the last rounded stamp fell in
+        # The steps of the grid that the last admission and the last return were rounded in.
+        self._cell = self._return_cell = 0, 0
 
     def blank(self) -> State:
         return [0]
@@ -43,14 +44,21 @@ class Sliding(Rule):
             total = state[0]
         if (total := total + cost) > self.count:
             return None
-        # Under heavy use, `spend` would round nearly every call into the last entry.
+        # What `spend` does for nearly every call, which belongs at the end of the log.
+        stamp = now + self.hold if hold else now
         if (last := len(state) - 1) >= _LONG_LOG:
             start, end = self._cell
-            if start < (now + self.hold if hold else now) <= end == state[last - 1]:
-                state[last] += cost
-                state[0] = total
-                return end
-        return self.spend(state, now, cost, hold)
+            if not start < stamp <= end:
+                return self.spend(state, now, cost, hold)
+            stamp = end
+        if not last or stamp > state[last - 1]:
+            state += stamp, cost
+        elif stamp == state[last - 1]:
+            state[last] += cost
+        else:
+            return self.spend(state, now, cost, hold)
+        state[0] = total
+        return stamp
 
     def used(self, state: State, now: int) -> int:
         return state[0]
@@ -69,10 +77,12 @@ class Sliding(Rule):
 
     def spend(self, state: State, now: int, cost: int, hold: bool) -> int:
         stamp = now + self.hold if hold else now
-        if len(state) > _LONG_LOG:
-            stamp += -stamp % self.grid
-            self._cell = stamp - self.grid, stamp
-        index = len(state) - 2
+        if (index := len(state) - 2) >= _LONG_LOG - 1:
+            start, end = self._cell
+            if not start < stamp <= end:
+                end = stamp + -stamp % self.grid
+                self._cell = end - self.grid, end
+            stamp = end
         while index > 0 and state[index] > stamp:
             index -= 2
         if index > 0 and state[index] == stamp:
@@ -102,10 +112,20 @@ class Sliding(Rule):
 
     def finish(self, state: State, now: int, cost: int, mark: int, spent_at: int) -> int:
         # Stamps never move later, not even by rounding.
-        size = len(state)
-        if (stamp := now + -now % self.grid if size > _LONG_LOG else now) >= mark or not cost:
+        stamp, source = now, len(state) - 2
+        if source >= _LONG_LOG - 1:
+            start, stamp = self._return_cell
+            if not start < now <= stamp:
+                stamp = now + -now % self.grid
+                self._return_cell = stamp - self.grid, stamp
+        if stamp >= mark or not cost:
             return mark
-        source = size - 2
+        latest = source > _LONG_LOG and state[source] == mark and state[source + 1] == cost
+        if latest and state[source - 2] == stamp:  # as below, for nearly every call of a long log
+            state[source - 1] += cost
+            del state[source:]
+            return stamp
+        size = source + 2
         while source > 0 and state[source] > mark:
             source -= 2
         if source < 0 or state[source] != mark:

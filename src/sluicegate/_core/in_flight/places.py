@@ -17,6 +17,8 @@ from ...windows import FOREVER
 from ..call import Call, Holder, Owner
 from ..lines import Lines
 
+_IDLE_KEYS = 64
+
 
 class Places:
     """A call needs one under `concurrency`, and under each limit "at once" of its terms."""
@@ -28,10 +30,9 @@ class Places:
         self._concurrency = concurrency or FOREVER
         self._lines = lines
         self._on_nesting = on_nesting
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._taken: dict[Holder, None] = {}
-        self._by_key: dict[str, dict[Holder, None]] = {}  # for keys that have a limit of their own
-        self._emptied: set[str] = set()  # dropping those keys takes the lock
+        self._by_key: dict[str, dict[Holder, None]] = {}  # under the limits "at once"
         self._collected_at = 0.0
         self._lenders: dict[tuple[Owner, str], Holder] = {}
         # Holders land here when their callers go. No Python runs for that, so nothing can stop it.
@@ -45,16 +46,26 @@ class Places:
         """
         if (self._gone or self._lenders or call.holder) and self.borrow(call):
             return True
-        with self._lock:
+        try:  # `with` would double the cost of the lock. `_db.locking` explains this.
+            self._lock.acquire()
             if len(self._taken) >= self._concurrency:
                 return False
-            if terms and terms.has_places and any(self.full(call.key, terms)):
-                return False
-            self._taken[holder := self._hold(call, None)] = None
-            if not terms or terms.has_places:
-                self._count_for_key(holder)
-        if call.owner and not call.request:
-            self._lenders[call.owner, call.key] = holder
+            if terms and not terms.has_places:
+                self._taken[holder := self._hold(call, None)] = None
+            else:
+                if (of_key := self._by_key.get(call.key)) is None:
+                    of_key = self._add_key(call.key)
+                most_of_key, most = terms.most_at_once if terms else (FOREVER, FOREVER)
+                if len(of_key) >= most_of_key or len(self._taken) >= most:
+                    return False
+                self._taken[holder := self._hold(call, None)] = of_key[holder] = None
+        finally:
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                pass
+        if holder.owner and not holder.request:
+            self._lenders[holder.owner, holder.key] = holder
         return True
 
     def borrow(self, call: Call) -> bool:
@@ -103,13 +114,17 @@ class Places:
                 self.on_free(first)
             if self._by_key and (of_key := self._by_key.get(first.key)):
                 of_key.pop(first, None)
-                self._emptied.add(first.key)
             self._taken.pop(first, None)
             if self._lines.by_key:
                 self._lines.wake_for_place(first.key)
         if holder is not first:
             with suppress(ValueError):
                 first.others.remove(holder)
+
+    def leave(self, call: Call) -> None:
+        if holder := call.holder:
+            self.release(holder)
+            call.holder = None
 
     def reclaim(self) -> None:
         """Give up the places whose callers have gone."""
@@ -134,11 +149,6 @@ class Places:
         """Those of the key, and all of them."""
         return len(self._by_key.get(key, ())), len(self._taken)
 
-    def full(self, key: str, terms: Terms) -> tuple[bool, bool]:
-        """Under the key's own limit "at once", and under the overall one."""
-        (of_key, of_all), (most_of_key, most) = self.count(key), terms.most_at_once
-        return of_key >= most_of_key, of_all >= most
-
     def filled_by(self, owns: Callable[[Owner], bool], key: str | None, terms: Terms) -> bool:
         """Whether a call for `key` can get no place until one of these owners gives one up."""
         theirs = {each.first or each for each in self.holders() if owns(each.owner)}
@@ -146,11 +156,11 @@ class Places:
         of_key = sum(place.key == key for place in theirs)
         return len(theirs) >= min(most, self._concurrency) or of_key >= most_of_key
 
-    def _count_for_key(self, place: Holder) -> None:
-        while self._emptied:
-            if not self._by_key.get(key := self._emptied.pop()):
-                self._by_key.pop(key, None)
-        self._by_key.setdefault(place.key, {})[place] = None
+    def _add_key(self, key: str) -> dict[Holder, None]:
+        """Idle keys are dropped here, since that needs the lock."""
+        if len(self._by_key) > 2 * len(self._taken) + _IDLE_KEYS:
+            self._by_key = {each: places for each, places in self._by_key.items() if places}
+        return self._by_key.setdefault(key, {})
 
     def _hold(self, call: Call, first: Holder | None) -> Holder:
         # What it refers to is kept in no local, since a traceback would keep that alive.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ...clock import Clock
-from ...windows import Calendar, FirstCall, Rule, rule_of
+from ...windows import Calendar, Rule, rule_of
 from ..contract import (
     Amend,
     Amounts,
@@ -122,10 +122,9 @@ class Script:
 
 
 def fit_fast_path(terms: Terms, amounts: Amounts) -> bool:
-    rule = terms.only
-    return (
-        rule is not None and not rule.measure and amounts[""] == 1 and type(rule) is not FirstCall
-    )
+    if not len(terms.own) == len(terms.rules) == amounts[""] == 1:
+        return False
+    return not terms.last.measure and terms.last.limit.window in ("sliding", "fixed", "bucket")
 
 
 def answer_to(op: Op | ShardOp, now: int, reply: Any) -> Any:
