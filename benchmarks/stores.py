@@ -3,7 +3,6 @@
 All are admitted, for one key. `allow()` has one limit, and a wrapped call has two.
 """
 
-import atexit
 import itertools
 import sys
 import tempfile
@@ -50,7 +49,6 @@ def pyrate_on_sqlite(path, periods, name):
 
 def pyrate_on_postgres(url, name, daily=False):
     pool = ConnectionPool(url, open=True)
-    atexit.register(pool.close)
     bucket = pyrate.PostgresBucket(pool, name, peers.pyrate_rates(ROOM, daily))
     return partial(pyrate.Limiter(bucket).try_acquire, "k")
 
@@ -82,7 +80,7 @@ def decide(make, name, ready, admitted):
 
 
 def per_second(make, processes, spend_first=0):
-    name, context = next(_names), get_context("spawn")
+    name, context = next(_names), get_context("fork")  # importing the peers takes seconds
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
         pool.submit(spend, make, name, spend_first).result()
         ready = manager.Barrier(processes)

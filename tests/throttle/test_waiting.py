@@ -353,3 +353,15 @@ def test_many_threads_and_loops_share_one_throttle(make):
     assert len(calls) == 120
     assert most <= 3
     assert min(late - early for early, late in zip(calls, calls[20:], strict=False)) >= 0.1
+
+
+@pytest.mark.parametrize(("took", "trips", "wait"), [(0.5, 1, 10), (1.5, 0, 9.5)])
+def test_the_store_hears_of_a_return_only_if_that_shortens_a_hold(
+    share, clock, monkeypatch, took, trips, wait
+):
+    throttle, sent = share("1/10s", "9/day fixed"), []
+    store, apply = throttle._gate._store, throttle._gate._store.apply
+    with throttle.permit():
+        clock.advance(took)
+        monkeypatch.setattr(store, "apply", lambda ops: sent.append(ops) or apply(ops))
+    assert (len(sent), throttle.status().retry_after) == (trips, wait)

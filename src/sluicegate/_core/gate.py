@@ -223,6 +223,8 @@ class Gate:
         if returned and call.terms.hold and (ticket := call.ticket):
             if self._finishes_at_once:
                 call.ticket = self._store.finish(call.key, call.terms, ticket)
+            elif not (self.auto_margin or call.terms.worth_telling(ticket, self._age(call))):
+                pass  # it has outlasted its margin, which saves a trip to the store
             elif wait:
                 return self._amend_and_end(call, {}, True)
             else:
@@ -380,6 +382,9 @@ class Gate:
                 yield from self._admission.tell(self._deadline(call), [])
         finally:
             self._admission.release(call)
+
+    def _age(self, call: Call) -> int:
+        return self.clock.monotonic() - call.asked_at
 
     def _deadline(self, call: Call) -> int | None:
         return None if call.wait is None else self.clock.monotonic()

@@ -74,6 +74,17 @@ class Terms:
         least = 60 * SECOND if self.learns else SECOND
         self.sweep_interval = min(max(self.longest_period, least), 3600 * SECOND)
 
+    def worth_telling(self, ticket: Ticket, took: int) -> bool:
+        """Whether the return of a call that `took` so long could shorten any of its holds."""
+        at, _, own_marks, shared_marks = ticket
+        for stated, marks in (self.own, own_marks), (self.overall, shared_marks):
+            rules = {rule.state_key: rule for rule in stated}
+            for state_key, mark in marks.items():
+                rule = rules.get(state_key)
+                if not rule or rule.shortens(mark, at + rule.hold, at + took):
+                    return True
+        return False
+
 
 class Lease(NamedTuple):
     """A place under the limits "at once". As an op, it lasts `length` from now: 0 ends it."""

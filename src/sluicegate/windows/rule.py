@@ -80,6 +80,10 @@ class Rule(ABC):
         """A held call had arrived by `now`. Returns its new mark."""
         return mark
 
+    def shortens(self, mark: int, held_until: int, now: int) -> bool:
+        """Whether `finish` could change anything, as far as can be told without the state."""
+        return self.hold > 0
+
     def in_flight(self, state: State, after: int) -> int:
         """The cost of the calls that, by their holds, may arrive or have arrived `after` then."""
         return 0

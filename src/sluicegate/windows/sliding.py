@@ -150,6 +150,10 @@ class Sliding(Rule):
             state[target + 2], state[target + 3] = stamp, cost
         return stamp
 
+    def shortens(self, mark: int, held_until: int, now: int) -> bool:
+        rounded = mark != held_until and not mark % self.grid
+        return (now + -now % self.grid if rounded else now) < mark
+
     def in_flight(self, state: State, after: int) -> int:
         return sum(state[index + 1] for index in range(1, len(state), 2) if state[index] > after)
 

@@ -1,5 +1,6 @@
 -- A sliding log: entries of (stamp, cost), oldest first, kept in pages that are read on demand.
 -- Its state is {total, index of the first entry, index after the last, first stamp}.
+-- That stamp saves reading the first page, and is out of date once the log is marked `moved`.
 
 local function page_field(state_key, number)
   return state_key .. '#' .. number
@@ -24,20 +25,20 @@ end
 
 -- The pages from the one that holds `index` to the last, and how many bytes come before it there.
 local function tail(log, index)
-  local parts = {}
-  for number = floor(index / PAGE), floor((log[3] - 1) / PAGE) do
-    parts[#parts + 1] = page(log, number)
-  end
+  local first, last, parts = floor(index / PAGE), floor((log[3] - 1) / PAGE), {}
+  if first == last then return page(log, last), index % PAGE * ENTRY end
+  for number = first, last do parts[#parts + 1] = page(log, number) end
   return table.concat(parts), index % PAGE * ENTRY
 end
 
 local function set_range(log, first, after)
   if first == after then first, after = 0, 0 end
-  log[2], log[3] = first, after
+  log[2], log[3], log.moved = first, after, log.moved or first ~= log[2] or after == 0
 end
 
 -- Replaces `count` entries from `index` on with the packed entries in `new`.
 local function splice(log, index, count, new)
+  log.moved = log.moved or index <= log[2]
   local text, before = tail(log, index)
   text = text:sub(1, before) .. new .. text:sub(before + count * ENTRY + 1)
   local number = floor(index / PAGE)

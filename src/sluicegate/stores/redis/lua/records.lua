@@ -26,7 +26,7 @@ local function encode(record)
   local values = { record.paused }
   for _, state in ipairs(record.states) do
     local n = #values
-    if state.edited then state[4] = state[1] > 0 and entry(state, state[2]) or 0 end
+    if state.moved then state[4] = state[1] > 0 and entry(state, state[2]) or 0 end
     values[n + 1], values[n + 2] = state.state_key, state.unstated
     values[n + 3], values[n + 4], values[n + 5], values[n + 6] = unpack(state, 1, 4)
     if #state > 4 then values[n + 6] = { unpack(state, 4) } end
@@ -57,6 +57,7 @@ local function load(key, is_shared)
   if head then
     local written, expires = struct.unpack('<dd', times)
     if is_shared or expires > now then
+      record.expires = expires
       decode(record, head)
       record.heard_text, record.heard = heard, heard and quotas().decode(heard)
       record.leased, record.leases = leased, leased and cmsgpack.unpack(leased)
@@ -76,9 +77,8 @@ local function expiry(record)
   return latest
 end
 
--- Returns whether any page has changed.
-local function save_pages(record)
-  local changed = false
+-- Deletes the pages that are no longer used, and adds those that have changed to `fields`.
+local function save_pages(record, fields)
   for state_key, stored in pairs(record.logs) do
     local log, first, last = state_of(record.states, state_key), 0, -1
     if log then first, last = page_range(log) end
@@ -95,13 +95,11 @@ local function save_pages(record)
       local first, last = page_range(log)
       for number, text in pairs(log.edited) do
         if first <= number and number <= last and text ~= log.read[number] then
-          redis.call('HSET', record.key, page_field(log.state_key, number), text)
-          changed = true
+          fields[#fields + 1], fields[#fields + 2] = page_field(log.state_key, number), text
         end
       end
     end
   end
-  return changed
 end
 
 -- Returns whether it has changed.
@@ -120,9 +118,10 @@ local function save_states(record, expires)
   local leased = record.leases and record.leases[1] and cmsgpack.pack(record.leases)
   local news = save_field(record, 'heard', heard, record.heard_text)
   news = save_field(record, 'leases', leased, record.leased) or news
-  if save_pages(record) or news or head ~= record.head or record.restarted then
-    local times = struct.pack('<dd', now, expires)
-    redis.call('HSET', record.key, 'format', format, 'times', times, 'head', head)
+  local fields = { 'format', format, 'times', struct.pack('<dd', now, expires), 'head', head }
+  save_pages(record, fields)
+  if #fields > 6 or news or head ~= record.head or record.restarted then
+    redis.call('HSET', record.key, unpack(fields))
     return true
   end
 end
@@ -131,7 +130,7 @@ local function save_own(record)
   local expires = expiry(record)
   if record.exists and (expires <= now or not record.head) then redis.call('DEL', record.key) end
   if expires > now and save_states(record, expires) then
-    keep_until(record.key, expires)
+    if expires ~= record.expires then keep_until(record.key, expires) end
     if placement.spread and expires > (shared.horizon or LONG_AGO) then
       shared.horizon, shared.touched = expires + min(expires - now, HOUR), true
     end

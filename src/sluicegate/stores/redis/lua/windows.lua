@@ -22,6 +22,7 @@ function makers.sliding()
 
   function window.roll(rule, log)
     local index, gone = log[2], now - rule.period
+    if not log.moved and log[4] > gone then return end
     while index < log[3] do
       local stamp, cost = entry(log, index)
       if stamp > gone then break end
