@@ -39,9 +39,11 @@ def api():
         api.finish.set()
 
 
-@pytest.fixture
-def throttle():
-    return Throttle("1000/s", concurrency=1)
+@pytest.fixture(params=["concurrency", "at once"])
+def throttle(request, sqlite_url):
+    if request.param == "concurrency":
+        return Throttle("1000/s", concurrency=1)
+    return Throttle("1000/s", "1 at once", store=sqlite_url, name="downloads")
 
 
 async def has_a_place(throttle):

@@ -26,6 +26,8 @@ def interrupted_at(point, trial, work, only_in):
             reached.append(True)
             raise Interrupt
 
+    # In some other object's finalizer, pytest would keep the interrupt and so the work's permits.
+    gc.disable()
     sys.setprofile(profile)
     try:
         work()
@@ -33,6 +35,7 @@ def interrupted_at(point, trial, work, only_in):
         trial.tracebacks.append(interrupt)
     finally:
         sys.setprofile(None)
+        gc.enable()
     return bool(reached)
 
 
