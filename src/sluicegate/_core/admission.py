@@ -8,7 +8,7 @@ from functools import partial
 from ..clock import Clock
 from ..errors import Cause, StoreUnavailable, Throttled
 from ..stores.contract import Answer, Ask, Op, Store, Terms
-from ..windows import SECOND
+from ..windows import FOREVER, SECOND
 from .call import ASKING, TAKEN, Call
 from .driver import Driver, Hurried, Steps, give_back
 from .in_flight import deadlocks
@@ -19,12 +19,6 @@ from .reporter import Reporter
 from .status import UNKNOWN_WAIT, refusal_of
 
 _RETRY_STORE = SECOND // 4
-
-# Another process frees a place without telling us, so a waiter asks again, ever less often.
-_PLACE_POLL_SHARE = 8  # of the time that it has waited
-_LONGEST_PLACE_POLL = SECOND // 10
-_PLACE_POLLS_PER_SECOND = 200  # for all keys together
-_QUEUE_AFTER = SECOND // 4
 
 # How long a store may take to answer once a call's `wait` is over, and the least that it is given.
 _GRACE = 9 * SECOND // 10
@@ -75,15 +69,6 @@ class Admission:
         self.keeper.told(endings)
         return answers[len(endings) :]
 
-    def end_lease(self, call: Call) -> bool:
-        """If the call is the last in a leased place, leave the lease's end for the next `tell`."""
-        if not (self.keeper and (holder := call.holder)):
-            return False
-        if not (place := holder.first or holder).lease or holder.sharers() != [holder]:
-            return False
-        self.keeper.end(place, tell=False)
-        return True
-
     def with_places(self, ask: Ask, answer: Answer) -> Answer:
         """The answer to a look, with the places that only this process knows of."""
         if not (self.places and ask.terms.has_places and ask.mode == "look"):
@@ -111,14 +96,14 @@ class Admission:
                 if behind or not self.acquire(call, terms):
                     asks[index] = asks[index]._replace(mode="look")
                 elif self.keeper:
-                    asks[index] = self._with_lease(asks[index], call, None)
+                    asks[index] = self.keeper.add_lease(asks[index], call, None)
             answers, asked_at = yield from self._ask_afresh(asks, deadline)
             refusals: list[Throttled | None] = []
             by_key: dict[Hashable, Throttled] = {}
             overall, undo = None, []
             for call, ask, answer in zip(calls, asks, answers, strict=True):
-                if ask.lease:
-                    self._note_lease(call, answer)
+                if self.keeper:
+                    self.keeper.answered(ask, answer, call, None)
                 refusal = by_key.get(call.key) or by_key.get((call.key, call.source))
                 if not (refusal or answer.ticket):
                     refusal = self._refusal(ask, answer)
@@ -198,8 +183,8 @@ class Admission:
             waiter.left = True  # first, so that it is dropped even if an interrupt lands now
             lines.leave(waiter)
             clock.idle(waiter)
-            if waiter.lease and self.keeper:
-                self.keeper.withdraw(waiter.lease)
+            if self.keeper:
+                self.keeper.leave(waiter)
             if slept:
                 call.time_waited += (waited := clock.monotonic() - began)
                 self._reporter.waited(call.key, waited / SECOND, call.ticket is not None)
@@ -210,11 +195,10 @@ class Admission:
         """Admit the call, give up, or set the time at which to ask again and say why."""
         try:
             if self.keeper:
-                ask = self._with_lease(ask, call, waiter)
+                ask = self.keeper.add_lease(ask, call, waiter)
             (answer,), now = yield from self._ask_afresh([ask], deadline, first)
-            if ask.lease:
-                self._note_lease(call, answer)
-                waiter.lease = ask.lease if ask.queues and not answer.ticket else None
+            if self.keeper:
+                self.keeper.answered(ask, answer, call, waiter)
             if answer.ticket:
                 call.terms, call.ticket, call.asked_at = ask.terms, answer.ticket, now
                 self._clock.busy(call)
@@ -233,36 +217,10 @@ class Admission:
         # Other processes can make room without telling us, and the wall clock can be set.
         watchful = self._shared or ask.terms.on_wall_clock
         waiter.until = now + (min(earliest, self._clock.poll_interval) if watchful else earliest)
-        if refusal.cause == "place":
-            waiter.until = self._poll_for_place(waiter, now, deadline)
+        if self.keeper and refusal.cause == "place":
+            waiter.crowded_out = True
+            waiter.until = min(self.keeper.next_ask(waiter, now), deadline or FOREVER)
         return refusal
-
-    def _with_lease(self, ask: Ask, call: Call, waiter: Waiter | None) -> Ask:
-        """A call that is nested, or is asking again, has its place's lease already."""
-        place = call.holder and (call.holder.first or call.holder)
-        if not (self.keeper and place and ask.terms.has_places) or place.lease:
-            return ask
-        id, queues = 0, False
-        if waiter and waiter.wanted_place_since is not None:
-            id, waiter.lease = waiter.lease.id if waiter.lease else 0, None
-            queues = self._clock.monotonic() - waiter.wanted_place_since >= _QUEUE_AFTER
-        return ask._replace(lease=self.keeper.begin(place, ask.terms, id), queues=queues)
-
-    def _note_lease(self, call: Call, answer: Answer) -> None:
-        assert self.keeper and call.holder
-        place = call.holder.first or call.holder
-        if answer.ticket:
-            self.keeper.granted(place)
-        else:
-            place.lease = None
-
-    def _poll_for_place(self, waiter: Waiter, now: int, deadline: int | None) -> int:
-        if waiter.wanted_place_since is None:
-            waiter.wanted_place_since = now
-        waiter.crowded_out = True
-        pause = min((now - waiter.wanted_place_since) // _PLACE_POLL_SHARE, _LONGEST_PLACE_POLL)
-        until = now + max(pause, len(self.lines.by_key) * SECOND // _PLACE_POLLS_PER_SECOND)
-        return until if deadline is None else min(until, deadline)
 
     def _key_is_full(self, ask: Ask) -> bool:
         return bool(self.places and self.places.count(ask.key)[0] >= ask.terms.most_at_once[0])

@@ -231,7 +231,7 @@ class Gate:
                 call.ticket, call.posted = None, ticket
                 self._driver.post([self._amendment(call, ticket, {}, True)])
         if self._counts_calls:
-            if wait and self._shared and self._admission.end_lease(call):
+            if wait and self._shared and self._end_lease(call):
                 return self._tell_and_end(call)
             self._release(call)
         return None
@@ -371,10 +371,14 @@ class Gate:
         self, call: Call, refunds: Amounts, returned: bool, unsent: bool = False
     ) -> Steps[None]:
         try:
-            self._admission.end_lease(call)
+            self._end_lease(call)
             yield from self._amend(call, refunds, returned, unsent)
         finally:
             self._admission.release(call)
+
+    def _end_lease(self, call: Call) -> bool:
+        keeper = self._admission.keeper
+        return keeper is not None and keeper.end_with(call)
 
     def _tell_and_end(self, call: Call) -> Steps[None]:
         try:

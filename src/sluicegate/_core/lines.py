@@ -12,7 +12,7 @@ from itertools import count, takewhile
 
 from ..clock import Alarm, Clock
 from ..sources import Source
-from ..stores.contract import Lease, Terms
+from ..stores.contract import Terms
 from .call import Call, running_loop
 
 Rank = tuple[bool, int]
@@ -28,9 +28,7 @@ class Waiter(Alarm):
     wants_quota = False
     left = False
     shared_turn = 0
-    lease: Lease | None = None  # the one that it was refused, which may have a turn in the store
     terms: Terms | None = None
-    wanted_place_since: int | None = None
 
     def __init__(self, clock: Clock, awaited: bool, call: Call, in_flight: bool) -> None:
         super().__init__(clock, running_loop() if awaited else None)

@@ -13,20 +13,35 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from weakref import WeakSet
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakSet
 
 from ...clock import Clock
 from ...limit import MAX_PERIOD
-from ...stores.contract import Answer, Lease, Terms
+from ...stores.contract import Answer, Ask, Lease, Terms
 from ...windows import SECOND
-from ..call import Holder
+from ..call import Call, Holder
 from ..driver import Driver
+from ..lines import Waiter
 from ..store_batcher import Trip
 from .places import Places
 
 LEASE = 20 * SECOND
 _RENEWALS_PER_LEASE = 4
 _ROUNDS_PER_LEASE = 20
+
+_POLL_SHARE = 8  # of the time that a caller has waited
+_LONGEST_POLL = SECOND // 10
+_POLLS_PER_SECOND = 200  # for all keys together
+_QUEUE_AFTER = SECOND // 4
+
+
+@dataclass
+class _Wish:
+    """Of a waiter for a place that another process has. Its `turn` is the lease it was refused."""
+
+    since: int
+    turn: Lease | None = None
 
 
 class Keeper:
@@ -35,29 +50,64 @@ class Keeper:
     def __init__(self, places: Places, driver: Driver, clock: Clock) -> None:
         self._places = places
         self._driver = driver
+        self._clock = clock
+        self._wishes: WeakKeyDictionary[Waiter, _Wish] = WeakKeyDictionary()
         # A fake clock can leap past any renewal.
         self._length = int(MAX_PERIOD.total_seconds()) * SECOND if clock.fake else LEASE
         self._ended: dict[int, Lease] = {}  # until the store has been told
         self._running = threading.Lock()
         self._pid = os.getpid()
-        self._wanted = False
+        self._wanted = False  # others wait for a place, so dropped replies should be collected
         places.on_free = self.end
         _keepers.add(self)
 
-    def begin(self, place: Holder, terms: Terms, id: int = 0) -> Lease:
-        """The lease to ask for. `id` is that of an ask that was refused, and may have a turn."""
+    def add_lease(self, ask: Ask, call: Call, waiter: Waiter | None) -> Ask:
+        """A call that is nested, or is asking again, has its place's lease already."""
+        place = call.holder and (call.holder.first or call.holder)
+        if not (place and ask.terms.has_places) or place.lease:
+            return ask
         if self._pid != os.getpid():  # uWSGI forks without telling Python
             self._running, self._pid = threading.Lock(), os.getpid()
-        id = id or int.from_bytes(os.urandom(6)) + 1
+        id, queues = int.from_bytes(os.urandom(6)) + 1, False
+        if waiter and (wish := self._wishes.get(waiter)):
+            id, wish.turn = wish.turn.id if wish.turn else id, None
+            queues = self._clock.monotonic() - wish.since >= _QUEUE_AFTER
         place.pid, place.renew_at = self._pid, 0.0
-        place.lease = Lease(place.key, terms, id, self._length)
+        place.lease = Lease(ask.key, ask.terms, id, self._length)
         if not self._running.locked():
             with suppress(RuntimeError):  # the interpreter is shutting down
                 threading.Thread(target=self._keep, name="sluicegate leases", daemon=True).start()
-        return place.lease
+        return ask._replace(lease=place.lease, queues=queues)
 
-    def granted(self, place: Holder) -> None:
-        place.renew_at = time.monotonic() + LEASE / SECOND / _RENEWALS_PER_LEASE
+    def answered(self, ask: Ask, answer: Answer, call: Call, waiter: Waiter | None) -> None:
+        if not (ask.lease and call.holder):
+            return
+        place = call.holder.first or call.holder
+        if answer.ticket:
+            place.renew_at = _next_renewal()
+            return
+        place.lease = None
+        if waiter and ask.queues:
+            self._wishes[waiter].turn = ask.lease
+
+    def next_ask(self, waiter: Waiter, now: int) -> int:
+        """Another process frees a place without telling us, so ask again, ever less often."""
+        waited = now - self._wishes.setdefault(waiter, _Wish(now)).since
+        pause = min(waited // _POLL_SHARE, _LONGEST_POLL)
+        return now + max(pause, len(self._wishes) * SECOND // _POLLS_PER_SECOND)
+
+    def leave(self, waiter: Waiter) -> None:
+        if (wish := self._wishes.pop(waiter, None)) and wish.turn:
+            self._withdraw(wish.turn)
+
+    def end_with(self, call: Call) -> bool:
+        """If the call is the last in a leased place, put the lease among the `endings`."""
+        if not (holder := call.holder):
+            return False
+        if not (place := holder.first or holder).lease or holder.sharers() != [holder]:
+            return False
+        self.end(place, tell=False)
+        return True
 
     def end(self, place: Holder, tell: bool = True) -> None:
         """A finalizer may call it. A forked child leaves its parent's leases alone."""
@@ -66,11 +116,6 @@ class Keeper:
             place.lease = None
             if tell:
                 self._send([ending])
-
-    def withdraw(self, lease: Lease) -> None:
-        """End one that belongs to no place."""
-        self._ended[lease.id] = ending = lease._replace(length=0)
-        self._send([ending])
 
     def endings(self) -> list[Lease]:
         """They go ahead of each ask, which must not find this process's old places in its way."""
@@ -85,6 +130,11 @@ class Keeper:
         for place in self._places.taken():
             self.end(place, tell=False)
         self._send(self.endings())
+
+    def _withdraw(self, lease: Lease) -> None:
+        """End one that belongs to no place."""
+        self._ended[lease.id] = ending = lease._replace(length=0)
+        self._send([ending])
 
     def _send(self, endings: Sequence[Lease]) -> None:
         if endings and not sys.is_finalizing():  # by then, starting a thread would hang
@@ -122,12 +172,16 @@ class Keeper:
         self._driver.batcher().flush()
         for place, lease in due:
             if place.lease is not lease:  # the renewal may have come after its end
-                self.withdraw(lease)
+                self._withdraw(lease)
         if answers := trip.claim():
             self.told(endings)
             for (place, lease), answer in zip(due, answers, strict=False):
-                self.granted(place)
+                place.renew_at = _next_renewal()
                 self._wanted |= _others_wait(lease.terms, answer)
+
+
+def _next_renewal() -> float:
+    return time.monotonic() + LEASE / SECOND / _RENEWALS_PER_LEASE
 
 
 def _others_wait(terms: Terms, answer: Answer) -> bool:
