@@ -1,10 +1,12 @@
-"""A batch of prompts through the real SDKs, to providers that count as their guides say.
+"""python -m benchmarks.llm [WORD]: a batch of prompts through the real SDKs.
 
+The providers count as their guides say. With a word, only the cases that have it are run.
 Everything runs five times faster than life: a minute is 12 s, and so on for margins and answers.
 """
 
 import asyncio
 import random
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -111,8 +113,10 @@ def run(way, kind, measure, cap, stream):
 if __name__ == "__main__":
     # Each mostly waits, so several run at once. Each has its own provider.
     with ProcessPoolExecutor(6, get_context("spawn"), max_tasks_per_child=1) as pool:
-        rows = []
+        rows, word = [], " ".join(sys.argv[1:])
         for name, case in CASES.items():
+            if word not in name:
+                continue
             # With so large a guess and no refund, the plain transport would take half an hour.
             ways = WAYS[:2] if case[2] == 8000 else WAYS
             rows.append((name, [pool.submit(run, way, *case) for way in ways]))

@@ -30,7 +30,7 @@ class Permit(Call):
         self.wait = wait
         self.priority = priority
         self.stage = NEW
-        self.ticket = None
+        self.ticket = self.source = self.holder = None
 
     def __enter__(self) -> Self:
         if steps := self._gate.enter(self, False):

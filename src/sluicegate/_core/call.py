@@ -78,7 +78,7 @@ class _Thread(threading.local):
     """A thread's number is used again after it ends, so an object stands for it."""
 
     def __init__(self) -> None:
-        self.number, self.owner = threading.get_ident(), object()
+        self.me = threading.get_ident(), object()
 
 
 _thread = _Thread()
@@ -110,7 +110,8 @@ def current_owner(awaited: bool) -> Owner:
     if awaited:
         return None
     # Greenlets share the local if gevent patched the standard library after it was made.
-    return _thread.owner if (number := threading.get_ident()) == _thread.number else number
+    number, me = _thread.me
+    return me if threading.get_ident() == number else threading.get_ident()
 
 
 def loop_of(owner: Owner) -> object:
