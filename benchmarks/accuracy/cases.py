@@ -85,7 +85,7 @@ CASES = [
         "HAProxy",
         partial(haproxy, RATE),
         [
-            *map(library, ("20/s", "20/s bucket 1", "19/s bucket 2", "18/s bucket 2", "auto")),
+            *map(library, ("20/s", "19/s bucket 2", "auto")),
             pyrate_limiter(),
             leaky_bucket(1),
         ],
