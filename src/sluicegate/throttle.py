@@ -21,7 +21,7 @@ from ._core.arguments import (
     terms_for,
     wait_of,
 )
-from ._core.driver import Steps
+from ._core.driver import Steps, together
 from ._core.gate import Gate
 from ._core.reporter import Reporter
 from .clock import Clock
@@ -415,6 +415,10 @@ class Throttle:
             permits.append(permit := WatchedPermit(self._gate, key, cost, None, 0))
             permit.source = check_source(*source) if source else None
         return permits
+
+    def _obey_all(self, replies: Iterable[tuple[Advice, Permit]]) -> None:
+        """`obey` for each, in one trip to the store."""
+        self._gate.run(together(self._gate.obey(told, one.key, one) for told, one in replies))
 
     def _obey(self, advice: Advice, key: str, permit: Permit | None) -> Steps[float]:
         if permit is not None and not isinstance(permit, Permit):

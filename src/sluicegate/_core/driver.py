@@ -7,8 +7,9 @@ waiter that should sleep.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 from ..clock import Alarm, Clock
 from ..errors import StoreUnavailable
@@ -145,6 +146,20 @@ class Driver:
                 undo.append(give_back(op.key, op.terms, answer.ticket, op.source))
                 undo += [op.lease._replace(length=0)] if op.lease else []
         self.post(undo)
+
+
+def together(works: Iterable[Steps[object]]) -> Steps[None]:
+    """Pieces of work that yield nothing but ops, in order, and sharing each trip to the store."""
+    running: list[tuple[Steps[object], Any]] = [(work, None) for work in works]
+    while running:
+        asking: list[tuple[Steps[object], Any]] = []
+        for work, answers in running:
+            try:
+                asking.append((work, work.send(answers)))
+            except StopIteration:
+                continue
+        got = iter((yield [op for _, ops in asking for op in ops]) if asking else ())
+        running = [(work, list(islice(got, len(ops)))) for work, ops in asking]
 
 
 def give_back(key: str, terms: Terms, ticket: Ticket, source: Source | None) -> Amend:

@@ -10,6 +10,8 @@ import pytest
 
 from sluicegate import Throttle
 from sluicegate.relay.dispatch import dispatcher
+from sluicegate.replies import read_reply
+from sluicegate.stores.sql.sqlite import SqliteStore
 from sluicegate.testing import FakeClock
 from tests.support.receiver import Receiver, Reply
 from tests.support.relay import LINES, LocalRelay, flow, until
@@ -275,3 +277,23 @@ async def test_ordered_deliveries_do_not_overlap_even_when_they_outlast_the_peri
 
     assert receiver.bodies == [b"1", b"2", b"3"]
     assert all(later - earlier >= 0.2 for earlier, later in pairwise(receiver.times))
+
+
+def test_the_replies_of_one_round_share_a_trip_to_the_store(sqlite_url, clock, monkeypatch):
+    def reply(status, **headers):
+        return read_reply(status, {k.replace("_", "-"): v for k, v in headers.items()}, clock.now())
+
+    said = {
+        "few": reply(200, X_RateLimit_Remaining="2", X_RateLimit_Reset="30"),
+        "silent": reply(200),
+        "paused": reply(429, Retry_After="7"),
+        "more": reply(200, X_RateLimit_Remaining="5", X_RateLimit_Reset="30"),
+    }
+    with closing(Throttle("100/s", store=sqlite_url, name="n", clock=clock)) as throttle:
+        permits = throttle.take([(key, 1) for key in said])
+        trips, apply = [], SqliteStore.apply
+        monkeypatch.setattr(SqliteStore, "apply", lambda *ask: trips.append(1) or apply(*ask))
+        throttle._obey_all(zip(said.values(), permits, strict=True))
+        assert len(trips) == 1
+        after = [(each.remaining, each.paused) for each in throttle.statuses(said)]
+    assert after == [(2, 0), (99, 0), (0, 7), (5, 0)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -34,7 +34,7 @@ Waiters = Collection[tuple[str, int, Source | None]]
 class PendingWrites:
     """What has happened since the last round. Writing it twice does no harm."""
 
-    advice: deque[tuple[Advice, Permit]] = field(default_factory=deque)  # of each reply
+    advice: list[tuple[Advice, Permit]] = field(default_factory=list)  # of each reply
     paused: set[str] = field(default_factory=set)  # the keys that it will pause
     ended: list[Ended] = field(default_factory=list)
     woken: set[str] = field(default_factory=set)  # flows whose lines may be due sooner
@@ -102,10 +102,8 @@ class Rounds:
         self, throttle: Throttle, pending: PendingWrites, capacities: Sequence[Capacity]
     ) -> list[Due]:
         """Write what is pending, and read each flow's heads while the rows are at hand."""
-        while pending.advice:
-            advice, permit = pending.advice[0]
-            throttle.obey(advice, permit=permit)
-            pending.advice.popleft()
+        throttle._obey_all(pending.advice)
+        pending.advice = []
         flows = {ended.claims[0].flow for ended in pending.ended} | pending.woken
         flows |= {flow for flow, _ in pending.refunds} | {each.flow for each in capacities}
         with self._queue.write(flows, durable=False, budget=throttle.name) as transaction:
