@@ -56,6 +56,7 @@ class History:
         self.chance, self.numbers, self.keep = random.Random(seed), count(), seed % 4 * 20
         self.requests, self.not_before, self.last_sent, self.told = [], {}, {}, Counter()
         self.firsts, self.batches, self.endings = {}, {}, {}
+        self.cancelled = set()
         self.settle()
 
     def settle(self):
@@ -104,6 +105,7 @@ class History:
     def claim(self, writer, limit):
         for claims in filter(None, writer.claim(writer.heads("f", limit, cut=self.cut).heads)):
             self.check_batch(claims)
+            assert not self.cancelled & {claim.id for claim in claims}
             for text in (claim.part.body.decode() for claim in claims):
                 assert self.clock.now() >= self.not_before[text]
                 if (subject := text[:2])[1] != "-":
@@ -160,7 +162,19 @@ class History:
             if each.state in ("dead", "expired"):
                 self.batches.pop(each.id, None)
                 self.endings.pop(each.id, None)
+                self.cancelled.discard(each.id)  # it died in flight
         self.queue.replay("f")
+
+    def cancel(self):
+        messages = self.queue.messages("f", limit=10_000).messages
+        if self.chance.random() < 0.3:
+            self.queue.cancel_key("f", "a", self.clock.now())
+            unended = ("scheduled", "queued", "sending")
+            self.cancelled |= {m.id for m in messages if m.key == "a" and m.state in unended}
+        else:
+            ids = [each.id for each in messages if self.chance.random() < 0.3]
+            self.queue.cancel("f", ids)
+            self.cancelled.update(ids)
 
     def pass_callbacks_on(self):
         if told := self.queue.callbacks("f"):
@@ -186,6 +200,7 @@ def test_tallies_stay_true_and_no_message_is_left_behind(connect, clock, seed, h
         lambda: history.queue.sweep(): 3,
         history.settle: 2,
         history.replay: 1,
+        history.cancel: 2,
         history.kill: 1,
         lambda: history.queue.resume("f"): 0.5,
         lambda: history.queue.purge("f"): 0.5,
