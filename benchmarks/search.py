@@ -10,12 +10,13 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from threading import Event
 
 import requests
 
-from benchmarks.harness import table
+from benchmarks.harness import interleaved, table
 from sluicegate.relay import flows
 from sluicegate.relay.budgets import Budgets
 from sluicegate.relay.config import load_config
@@ -66,11 +67,14 @@ def pages(relay, query):
 
 
 def whole_searches(relay, count):
-    for name, query in SEARCHES.items():
+    def search(query):
         found, seconds = zip(*pages(relay, query), strict=True)
         assert sum(len(page["messages"]) for page in found) == 1
         assert sum(page["searched"] for page in found) == count
-        yield name, f"{sum(seconds):.1f}", len(seconds), f"{max(seconds):.2f}"
+        return sum(seconds), max(seconds)
+
+    medians = interleaved({name: partial(search, query) for name, query in SEARCHES.items()}, 3)
+    return [(name, f"{whole:.1f}", f"{one:.2f}") for name, (whole, one) in medians.items()]
 
 
 def beside(relay, receiver, name):
@@ -107,16 +111,16 @@ def main(store="sqlite", count="1000000"):
         if store == "postgres":
             text = f'store = "{stack.enter_context(shared_postgres().database())}"\n'
         text += flow("big", receiver.url, more='key = "$json.order"')
-        text += flow("paced", receiver.url, f"{RATE}/s", LINES)
+        text += flow("paced", receiver.url, f"{RATE}/s bucket 20", LINES)
         text += flow("flat-out", receiver.url, "1000000/s", LINES)
         relay = RelayProcess(stack.enter_context(tempfile.TemporaryDirectory()), text)
         fill(relay, int(count))
         stack.enter_context(relay)
-        header = ("Search", "Seconds", "Requests", "The longest, s")
+        header = ("Search", "Seconds", "The longest request, s")
         table(
             f"All of {int(count):,} messages, on {store}", header, whole_searches(relay, int(count))
         )
-        for name, title in (("paced", f"at {RATE}/s"), ("flat-out", "with no limit")):
+        for name, title in (("paced", f"at {RATE}/s bucket 20"), ("flat-out", "with no limit")):
             header = ("Beside", "Delivered a second", "p99 gap, ms")
             table(
                 f"Another flow's deliveries, {title}", header, list(beside(relay, receiver, name))

@@ -23,7 +23,7 @@ _STEP_SECONDS = 0.02
 _STEP_BYTES = 8 * 2**20
 _FIRST_STEP, _LONGEST_STEP = 64, 16_384
 # Beside a relay that is working flat out, a search rests for this many times as long as it works.
-_REST = 15
+_REST = 40
 _LOCK_WEIGHT = 3  # time in Python costs more than time in the store, as deliveries need its lock
 _CAUSES = 20
 
