@@ -64,10 +64,10 @@ def nanoseconds(make, spend_first=0, admitted=None):
     call, arguments = make()
     for _ in range(spend_first):
         call(*arguments)
-    began = time.perf_counter_ns()
+    began = time.thread_time_ns()
     for _ in range(CALLS):
         answer = call(*arguments)
-    took = time.perf_counter_ns() - began
+    took = time.thread_time_ns() - began
     if admitted is not None:
         assert (not answer.limited if hasattr(answer, "limited") else answer) == admitted
     return took / CALLS
@@ -128,9 +128,9 @@ def async_loops():
 
 def async_nanoseconds(make):
     async def timed():
-        loop, began = make(), time.perf_counter_ns()
+        loop, began = make(), time.thread_time_ns()
         await loop
-        return (time.perf_counter_ns() - began) / CALLS
+        return (time.thread_time_ns() - began) / CALLS
 
     return asyncio.run(timed())
 
@@ -142,7 +142,7 @@ def import_microseconds(module):
     return float(subprocess.check_output([sys.executable, "-c", program])) * 1e6
 
 
-def compare(title, unit, measure, makers, rounds=7):
+def compare(title, unit, measure, makers, rounds=5):
     """Shows each peer in its fastest window."""
     runs = {name: partial(measure, make) for name, make in makers.items()}
     results = interleaved(runs, rounds)
