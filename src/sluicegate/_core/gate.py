@@ -98,7 +98,7 @@ class Gate:
         if not terms.rules:
             raise ValueError(_ALLOW_AT_ONCE)
         behind = self._waiting and self._lines.ahead(key, terms.has_overall)
-        if behind or self._store.admit(key, terms, amounts, False) is None:
+        if behind or self._store.admit(key, terms, amounts, False, None) is None:
             self.reporter.refused(key, None, DEBUG)
             return False
         if self._counters:

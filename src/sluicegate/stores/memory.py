@@ -76,17 +76,22 @@ class MemoryStore(Store):
         try:
             self._lock.acquire()
             now = self._now_ns() // 1000
-            if terms.shape is not self._shape or now >= self._plain_until or key in self._records:
+            if terms.shape is not self._shape or now >= self._plain_until:
                 return self._admit_by_ledger(key, terms, amounts, hold, source, now)
             last, origin, new = terms.last, self._shared.origin, False
             if not (cost := amounts[last.measure]):
                 return self._admit_by_ledger(key, terms, amounts, hold, source, now)
             if (state := self._last.get(key)) is None:
+                if key in self._records:
+                    return self._admit_by_ledger(key, terms, amounts, hold, source, now)
                 if new := bool(terms.own):
                     for rule in terms.own:
                         self._columns[rule.state_key][key] = state = rule.blank()
                 state = state or self._shared.states[last.state_key]
-            wall = self._wall_ns() // 1000 if terms.on_wall_clock else now
+            wall = last_at = now
+            if terms.on_wall_clock:
+                wall = self._wall_ns() // 1000
+                last_at = wall if last.on_wall_clock else now
             if others := terms.others:
                 room, columns, shared = True, self._columns, self._shared.states
                 for rule, name, overall in others:
@@ -95,10 +100,9 @@ class MemoryStore(Store):
                     if not rule.fits(its, at, origin, amounts[rule.measure]):
                         room = False
                 if not room:
-                    last.roll(state, wall if last.on_wall_clock else now, origin)
+                    last.roll(state, last_at, origin)
                     return None
-            mark = last.admit(state, wall if last.on_wall_clock else now, origin, cost, hold)
-            if mark is None:
+            if (mark := last.admit(state, last_at, origin, cost, hold)) is None:
                 return None
             ticket = SPENT
             if hold:
@@ -126,7 +130,7 @@ class MemoryStore(Store):
         try:
             self._lock.acquire()
             now = self._now_ns() // 1000
-            if terms.shape is self._shape and key in self._last and key not in self._records:
+            if terms.shape is self._shape and key in self._last:
                 for rule in terms.own:
                     if (name := rule.state_key) in marks:
                         state, cost = self._columns[name][key], amounts[rule.measure]
@@ -184,7 +188,8 @@ class MemoryStore(Store):
             self._records.pop(key, None)
         elif states or record.heard:
             self._records[key] = record
-            for column in reversed(self._columns.values()):
+            self._last.pop(key, None)
+            for column in self._columns.values():
                 column.pop(key, None)
         else:
             self._records.pop(key, None)

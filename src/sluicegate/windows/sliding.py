@@ -51,10 +51,10 @@ class Sliding(Rule):
             if not start < stamp <= end:
                 return self.spend(state, now, cost, hold)
             stamp = end
-        if not last or stamp > state[last - 1]:
-            state += stamp, cost
-        elif stamp == state[last - 1]:
+        if last and stamp == state[last - 1]:
             state[last] += cost
+        elif not last or stamp > state[last - 1]:
+            state += stamp, cost
         else:
             return self.spend(state, now, cost, hold)
         state[0] = total
