@@ -25,6 +25,7 @@ ROOM = 10**8
 SECONDS = 1.0
 LONGER = {"s": "10s", "h": "day"}
 WORD = " ".join(sys.argv[1:])  # which a title must have
+_pools = []  # one that is collected in its own thread prints an error
 _names = (f"run{number}" for number in itertools.count())
 
 
@@ -48,7 +49,7 @@ def pyrate_on_sqlite(path, periods, name):
 
 
 def pyrate_on_postgres(url, name, daily=False):
-    pool = ConnectionPool(url, open=True)
+    _pools.append(pool := ConnectionPool(url, open=True))
     bucket = pyrate.PostgresBucket(pool, name, peers.pyrate_rates(ROOM, daily))
     return partial(pyrate.Limiter(bucket).try_acquire, "k")
 
