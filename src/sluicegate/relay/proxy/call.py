@@ -110,7 +110,7 @@ class Call:
         await self._token()  # first, so that a permit does not grow stale meanwhile
         wait = max(self._until - time.monotonic(), 0)
         permit = await live.callers.admit(live.throttle, key, cost, wait, priority, self._source)
-        exchange = answer = place = None
+        exchange = answer = place = response = None
         live.callers.in_flight += 1
         try:
             token = await self._token()
@@ -127,10 +127,14 @@ class Call:
                     if not self._tally:  # which has yet to settle
                         place = permit.keep_place()
                         permit.release(wait=False)  # it has arrived, however long its answer is
-                    return await answer.pass_on(self._prefix, self._tally)
+                    response = await answer.pass_on(self._prefix, self._tally)
+                    await exchange.finish()
+                    return response
                 finally:
                     answer.close()
         except FAULTS as error:
+            if response is not None:
+                return response
             if answer and answer.begun:
                 return answer.cut_off()
             raise self._failure(error, exchange) from None

@@ -10,6 +10,7 @@ import asyncio
 import ssl
 from collections.abc import AsyncIterator
 from typing import NamedTuple
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -21,6 +22,7 @@ from ..base import LARGE
 from ..session import Connector, OpenSocket, open_socket
 
 FAULTS = (aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError)
+_GLANCE = 0.01
 _WITHOUT_BODY = ("GET", "HEAD", "OPTIONS")
 
 
@@ -51,13 +53,21 @@ class Client:
         sockets: OpenSocket = open_socket,
     ) -> None:
         self._connector = Connector(tls, sockets)
+        self._used = WeakSet[object]()
         self._timeout = aiohttp.ClientTimeout(connect=connect_timeout)
         self._route = aiohttp.ClientRequest(
             "GET", origin, loop=asyncio.get_running_loop(), proxy=URL(proxy) if proxy else None
         )
 
     async def connect(self) -> Wire:
-        return Wire(await self._connector.connect(self._route, [], self._timeout), self._route)
+        """A kept connection that has spoiled is passed over. A new one gets no second try."""
+        while True:
+            connection = await self._connector.connect(self._route, [], self._timeout)
+            wire = Wire(connection, self._route)
+            if not wire.closed or connection.protocol not in self._used:
+                self._used.add(connection.protocol)
+                return wire
+            wire.release()
 
     async def close(self) -> None:
         await self._connector.close()
@@ -72,11 +82,12 @@ class Wire:
         self._protocol = connection.protocol
         self._route = route
         self._uploading: asyncio.Task[None] | None = None
-        self._answered = False
+        self._answered = self._accepted = False
 
     @property
     def closed(self) -> bool:
-        return self._connection.closed
+        """Or as good as closed: what the server said unasked would pass for its next reply."""
+        return self._connection.closed or self._protocol.should_close
 
     async def send(self, request: Request) -> Reply:
         """The first byte leaves before anything else can run."""
@@ -107,17 +118,29 @@ class Wire:
         head, content = await protocol.read()
         while 100 <= head.code < 200 and head.code != 101:
             head, content = await protocol.read()
-        self._answered = True
+        self._answered, self._accepted = True, 200 <= head.code < 300
         return Reply(head.code, head.reason, head.headers, content)
+
+    async def finish(self) -> None:
+        """Send the rest of a request that was accepted early, since the server may still read it."""
+        if self._accepted:
+            if self._uploading:
+                await self._uploading
+            while self._unsent() and not self._connection.closed:
+                await asyncio.sleep(_GLANCE)
 
     def release(self) -> None:
         """The connection is kept only if both the request and the reply have ended."""
         cut = self._uploading is not None and self._uploading.cancel()
+        if self._answered and not cut and not self._unsent():
+            return self._connection.release()
+        if self._unsent():  # a close would wait for ever on a server that does not read
+            self._protocol.abort()
+        return self._connection.close()
+
+    def _unsent(self) -> int:
         transport = self._connection.transport
-        if self._answered and not cut and transport and not transport.get_write_buffer_size():
-            self._connection.release()
-        else:
-            self._connection.close()
+        return transport.get_write_buffer_size() if transport else 0
 
 
 async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:

@@ -89,6 +89,7 @@ class HttpDestination:
             async with exchange.deadline:
                 response = await exchange.send(client)
                 await read_start(response.content, text, MAX_READ + self._whole)
+                await exchange.finish()
         except FAULTS as error:
             if exchange.unconfirmed:
                 raise exchange.unconfirmed from None

@@ -66,6 +66,11 @@ class Exchange:
         self.sent = True
         return await wire.send(self.request)
 
+    async def finish(self) -> None:
+        """Call it after reading the reply, still inside the deadline."""
+        if self._wire:
+            await self._wire.finish()
+
     def close(self) -> None:
         if self._wire:
             self._wire.release()
