@@ -178,7 +178,7 @@ class RequestPermit(WatchedPermit):
         wait, self.wait, self.owner = self.wait, 0, current_owner(True)
         try:
             with suppress(Throttled):
-                await self._gate.arun(self._gate.admit(self, True, TAKEN))
+                await self._gate.arun(self._gate.admit(self, True, TAKEN, wait or 0))
         finally:
             self.wait = wait
         await self.__aenter__()

@@ -155,8 +155,9 @@ class LocalRelay(_FlowFile):
     async def advance(self, seconds):
         """Move the fake clock between two pieces of the relay's work, and have it look."""
         supervisor = self.relay._supervisor
-        for route in supervisor._delivering.values():
-            await route.throttle.astatus()  # behind the permits being released
+        services = *supervisor.services.proxies.values(), *supervisor.services.budgets.values()
+        for each in (*supervisor._delivering.values(), *services):
+            await each.throttle.astatus()  # behind the permits being released
         await supervisor.store.call(lambda: self.clock.advance(seconds))
         await self.relay.refresh()
 

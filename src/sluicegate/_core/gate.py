@@ -157,18 +157,19 @@ class Gate:
                 self._admission.release(call)
         return self.admit(call, awaited, HELD)
 
-    def admit(self, call: Call, awaited: bool, stage: int) -> Steps[None]:
+    def admit(self, call: Call, awaited: bool, stage: int, patience: int = 0) -> Steps[None]:
         """Wait as long as the call may, and leave it at `stage`.
 
         Whoever asks for a TAKEN call may yet ask again, so it is theirs to report a refusal.
+        A call that will not wait for room still gives a slow store `patience` microseconds.
         """
         call.stage = ASKING
         try:
             if call.wait != 0:
                 yield from self._admission.wait(call, self._ask_for, awaited)
             else:
-                now = self.clock.monotonic()
-                if refusal := (yield from self._admission.take([call], self._ask_for, now))[0]:
+                by = self.clock.monotonic() + patience
+                if refusal := (yield from self._admission.take([call], self._ask_for, by))[0]:
                     raise refusal
             self.reporter.admitted()
         except Throttled as refusal:

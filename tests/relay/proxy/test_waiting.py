@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import struct
+import time
 from datetime import UTC, datetime
 from socket import SO_LINGER, SOL_SOCKET
 
@@ -78,6 +79,8 @@ async def test_callers_go_by_priority_and_one_that_hangs_up_spends_nothing(start
         for path in ("low", "high?p=1"):
             calls.append(get(relay, path))
             await waiting(relay, len(calls) + 1)
+        gate = relay.relay._supervisor.services.proxies["p"].throttle._gate
+        await until(lambda: gate.count_waiting() == 3)  # each first asks outside the line
         leaver.close()
         await waiting(relay, 2)
         assert (await figures(relay))["waiting"] == 2
@@ -233,3 +236,18 @@ async def test_relays_on_postgres_share_one_limit_and_their_figures(tmp_path, up
             shown = await figures(one)
     assert sorted(each.status for each in answers) == [200] * 7 + [429] * 13
     assert (len(upstream.received), shown["admitted"], shown["last_minute"]) == (7, 7, 7)
+
+
+@pytest.mark.slow
+async def test_a_slow_store_uses_up_a_callers_wait_and_is_no_outage(start, monkeypatch):
+    async with start() as relay:
+        store = relay.relay._supervisor.services.proxies["p"].throttle._gate._store
+        apply, delays = store.apply, [1.2]
+
+        def slowly(ops):
+            if delays and any(getattr(op, "mode", "look") != "look" for op in ops):
+                time.sleep(delays.pop())
+            return apply(ops)
+
+        monkeypatch.setattr(store, "apply", slowly)
+        assert ((await get(relay)).status, delays) == (200, [])

@@ -122,7 +122,7 @@ class Wire:
         return Reply(head.code, head.reason, head.headers, content)
 
     async def finish(self) -> None:
-        """Send the rest of a request that was accepted early, since the server may still read it."""
+        """Send the rest of a request that was accepted early: the server may still read it."""
         if self._accepted:
             if self._uploading:
                 await self._uploading
