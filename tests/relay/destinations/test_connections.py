@@ -129,3 +129,24 @@ async def test_no_socket_is_left_open_to_a_server_that_never_reads():
         wire.release()
         await until(lambda: sockets[0].fileno() < 0)
         await client.close()
+
+
+async def test_a_connection_is_not_used_again_after_an_upload_that_stalled():
+    async def stalling():
+        yield b"half"
+        await asyncio.Event().wait()
+
+    server = Server()
+    async with server.running() as url:
+        client = Client(URL(url), None, 10, None)
+        wire = await client.connect()
+        await wire.send(
+            Request("PUT", URL(url), CIMultiDict({"Content-Length": "8"}), None, stalling())
+        )
+        with suppress(TimeoutError):
+            await asyncio.wait_for(wire.finish(), 0.05)
+        wire.release()
+        (await client.connect()).release()
+        await client.close()
+        await until(lambda: len(server.writers) == 2 and server.lengths)
+    assert server.lengths == [4]

@@ -125,7 +125,7 @@ class Wire:
         """Send the rest of a request that was accepted early: the server may still read it."""
         if self._accepted:
             if self._uploading:
-                await self._uploading
+                await asyncio.shield(self._uploading)  # for `release` to see that it was cut
             while self._unsent() and not self._connection.closed:
                 await asyncio.sleep(_GLANCE)
 
