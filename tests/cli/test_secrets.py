@@ -81,11 +81,15 @@ def test_no_secret_is_in_a_log_an_error_the_store_or_any_output(tmp_path, receiv
                     command("preview", "hook", *as_json, input="{}", code=1)
                     for message in cli.json("messages", flow)["messages"]:
                         command("show", message["id"], *as_json)
+                    command("groups", flow, *as_json)
+                    command("messages", flow, "--search", "id", *as_json)
                     for name in ("messages", "pause", "status", "uninstall", "install", "resume"):
                         command(name, flow, *as_json)
             command("limit", "hook", "5/s")
             command("backup", tmp_path / "backup.db")
             command("replay", "hook")
+            command("pause", "api")
+            command("cancel", cli.json("send", "api", input="{}")["messages"][0]["id"])
             command("purge", "hook", "--yes")
             command("run", "hook", "--cost", "6", "--", "true", code=2)
             command("init", code=1)

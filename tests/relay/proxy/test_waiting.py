@@ -54,6 +54,7 @@ async def test_past_wait_a_caller_gets_429_and_the_figures_say_so(start, upstrea
         answers = [await get(relay) for _ in range(3)]
         shown = await figures(relay)
         status = (await asyncio.to_thread(Cli(relay.path), "status")).stdout
+        assert (await asyncio.to_thread(Cli(relay.path), "status", "p")).stdout.startswith("PROXY")
         token = {"Authorization": f"Bearer {relay.admin_token}"}
         metrics = (await relay.request("GET", "/metrics", headers=token)).body.decode()
     assert [each.status for each in answers] == [200, 200, 429]

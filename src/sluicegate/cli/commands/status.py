@@ -68,6 +68,14 @@ def _statuses(
     def read() -> StatusReport | FlowReport | KeyReport:
         if flow is None:
             return operations.status()
+        config = operations.config
+        if key is None and flow not in config.flows and flow in {*config.proxies, *config.budgets}:
+            whole = operations.status()
+            own = {
+                kind: [each for each in getattr(whole, kind) if each.name == flow]
+                for kind in ("flows", "proxies", "budgets")
+            }
+            return whole.model_copy(update=own)
         return operations.flow(flow) if key is None else operations.key(flow, key)
 
     yield read()
