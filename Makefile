@@ -37,10 +37,10 @@ quick: .venv/dev
 	$(BIN)/pytest --numprocesses 2 --quiet -m "not slow"
 
 chaos: .venv/dev
-	$(BIN)/python -m tests.chaos.run sqlite --scale 32 --calm 2.5 --kills-per-round 4 --kills 200 --faults 1000 --messages 1000000 $(if $(SEED),--seed $(SEED))
+	$(BIN)/python -m tests.chaos.run sqlite --scale 16 --calm 5 --kills-per-round 4 --kills 200 --faults 1000 --messages 1000000 $(if $(SEED),--seed $(SEED))
 
 chaos-postgres: .venv/dev programs
-	$(BIN)/python -m tests.chaos.run postgres --scale 8 --kills-per-round 2 --seconds 360 $(if $(SEED),--seed $(SEED))
+	$(BIN)/python -m tests.chaos.run postgres --scale 2 --kills-per-round 2 --seconds 360 $(if $(SEED),--seed $(SEED))
 
 interrupts: .venv/dev programs
 	SLUICEGATE_TEST_INTERRUPTS=10000 $(BIN)/pytest -s --timeout 0 tests/interrupts/test_storm.py

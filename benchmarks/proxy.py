@@ -132,7 +132,13 @@ def large_bodies(folder):
                 connection.request("PUT", address.path, (MEGABYTE for _ in range(size)))
                 pieces = iter(partial(connection.getresponse().read, len(MEGABYTE)), b"")
                 assert sum(map(len, pieces)) == size * len(MEGABYTE)
-                rows.append((size, f"{time.perf_counter() - began:.2f}", f"{max(memory):.0f}"))
+                rows.append(
+                    (
+                        size,
+                        f"{time.perf_counter() - began:.2f}",
+                        f"{max([megabytes(relay), *memory]):.0f}",
+                    )
+                )
     table("A body up, and then as much down", ("MiB", "seconds", "peak MB"), rows)
 
 

@@ -206,6 +206,7 @@ async def test_read_bodies_false_goes_by_status_and_headers(client_for, api, thr
 
 @pytest.mark.parametrize("status", [200, 400])
 @pytest.mark.parametrize("numbers", [10, 30_000])
+@pytest.mark.slow
 async def test_a_body_that_was_looked_into_reaches_the_caller_whole(
     client_for, api, throttle, status, numbers
 ):
@@ -279,6 +280,7 @@ async def test_a_refusal_that_trickles_without_end_is_handed_over(client_for, ap
 
 @pytest.mark.parametrize("status", [200, 400])
 @pytest.mark.parametrize("then", ["read", "close"])
+@pytest.mark.slow
 async def test_a_small_body_that_goes_silent_is_handed_over_with_no_timeout_set(
     client_for, api, throttle, status, then, monkeypatch
 ):

@@ -78,6 +78,7 @@ async def test_eight_downloads_go_two_at_a_time(client_for, api):
 
 
 @pytest.mark.parametrize("how", ["read", "closed", "broken", "dropped"])
+@pytest.mark.slow
 async def test_a_reply_frees_its_place_however_it_ends(client_for, api, throttle, how):
     client = client_for(throttle)
     reply = await client.open(api.url)

@@ -93,6 +93,7 @@ both_sdks = pytest.mark.parametrize("endpoint", ["chat", "messages"])
         ("messages", 1000, (537, 487, 50)),
     ],
 )
+@pytest.mark.slow
 async def test_a_call_is_charged_as_its_provider_counts(
     connect, throttle, endpoint, cap, charged, stream
 ):
@@ -203,6 +204,7 @@ def error(status, message="No", headers=(), **fields):
     ("statuses", "resends", "sent"),
     [([429] * 20, 3, 4), ([429] * 20, 0, 3), ([500] * 20, 3, 3), ([429, 429, 429, 500] * 5, 3, 6)],
 )
+@pytest.mark.slow
 async def test_resends_and_the_sdks_retries_do_not_multiply(
     connect, throttle, endpoint, statuses, resends, sent
 ):

@@ -110,6 +110,7 @@ def test_a_new_process_starts_afresh_says_so_and_is_not_harmed_by_the_old(thrott
 
 
 @pytest.mark.parametrize("logs", LOGS)
+@pytest.mark.slow
 def test_a_deleted_log_is_saved_and_nobody_starts_another_beside_it(
     throttle, path, url, logs, caplog
 ):

@@ -58,6 +58,7 @@ def at_every_point(trial, work, only_in="", before=list, after=list):
     [(), ("9999/50ms", "9999/50ms bucket", "9999/50ms fixed", "9999/minute calendar")],
     ids=["one limit", "every window"],
 )
+@pytest.mark.slow
 def test_in_memory(use, limits):
     trial = Trial(*limits, overall=limits)
     at_every_point(trial, getattr(trial, use))

@@ -82,6 +82,7 @@ def test_very_many_holds_share_entries():
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_no_order_of_arrivals_overfills_the_receivers_bucket(clock, seed):
     dice = random.Random(seed)
     rate, burst, margin = dice.choice([5, 7, 200]), dice.choice([1, 2, 9, 90]), 0.2

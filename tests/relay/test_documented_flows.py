@@ -121,6 +121,7 @@ async def test_a_null_body_halts_spends_nothing_and_the_flow_carries_on(tmp_path
 
 
 @pytest.mark.parametrize("command", ["pause", "uninstall"])
+@pytest.mark.slow
 async def test_a_message_expires_24_hours_after_arrival_whatever_its_flow_does(tmp_path, command):
     with Receiver() as receiver:
         text = flow("f", receiver.url, "1/10s")

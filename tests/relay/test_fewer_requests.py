@@ -200,6 +200,7 @@ async def test_a_retry_has_the_same_members_and_key_and_a_half_has_its_own(start
 
 @pytest.mark.parametrize("order", ["", "ordered = true"])
 @pytest.mark.parametrize("bad", [{37}, set(range(40, 50)), set(range(0, 100, 7))])
+@pytest.mark.slow
 async def test_a_refused_batch_is_halved_until_only_the_bad_messages_are_dead(
     start, receiver, bad, order
 ):
@@ -335,6 +336,7 @@ def callbacks(receiver, more="", told=""):
     return f'{source}headers.X-Api-Key = "s3cret-key"\n' + flow("g", f"{receiver.url}/g", more=told)
 
 
+@pytest.mark.slow
 async def test_a_callback_has_the_message_and_the_reply_without_secrets(start, receiver):
     large = "x" * 500_000 + "s3cret-key" + "y" * 2**20
     replies = [Reply(201, {"Location": "/7", "Set-Cookie": "a=b"}, large), Reply(400, body="No.")]

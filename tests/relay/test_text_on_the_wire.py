@@ -56,6 +56,7 @@ def for_any_text(test):
 
 
 @for_any_text
+@pytest.mark.slow
 def test_text_stays_text_in_a_url(deliver, text):
     if request := deliver("url", text):
         path, query = request.path.split("?")
@@ -64,6 +65,7 @@ def test_text_stays_text_in_a_url(deliver, text):
 
 
 @for_any_text
+@pytest.mark.slow
 def test_text_stays_text_in_a_header(deliver, text):
     if request := deliver("header", text):
         assert request.headers.getall("X-Text") == [text]

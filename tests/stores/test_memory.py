@@ -94,6 +94,7 @@ class Twins:
 
 @pytest.mark.parametrize("seed", range(40))
 @shrinkable(400)
+@pytest.mark.slow
 def test_the_quick_ways_decide_as_apply_does(seed, steps):
     dice = random.Random(seed)
     limits = dice.sample(EVERYDAY, 3)

@@ -208,6 +208,7 @@ def test_a_batch_fills_more_places_than_it_would_by_default():
     assert {outcome.status for outcome in outcomes} == {"done"}
 
 
+@pytest.mark.slow
 def test_a_busy_throttle_does_not_keep_the_place_from_another_for_ever(share):
     busy, other, stop = share("1 at once", clock=None), share("1 at once", clock=None), []
 

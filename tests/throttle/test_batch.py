@@ -133,6 +133,7 @@ def test_map_refuses_an_async_function():
         "asyncio.run(throttle.amap(partial(asyncio.to_thread, call), range(9), progress=report))",
     ],
 )
+@pytest.mark.slow
 def test_ctrl_c_lets_the_call_in_flight_finish_and_is_raised(run):
     program = f"""
 import asyncio, signal, time, sluicegate

@@ -194,6 +194,7 @@ def test_a_caller_who_waits_for_its_own_open_replies_gets_an_error(quick_glances
     assert open_reply(throttle, wait=0)
 
 
+@pytest.mark.slow
 def test_a_reply_that_was_dropped_in_a_cycle_is_not_waited_for(quick_glances):
     throttle = Throttle("99/h", concurrency=1)
 

@@ -320,6 +320,7 @@ def test_a_waiter_left_on_a_closed_loop_holds_up_nobody():
     assert throttle.allow()
 
 
+@pytest.mark.slow
 def test_many_threads_and_loops_share_one_throttle(make):
     throttle = make("20/100ms", concurrency=3, margin=30, clock=None)
     calls, lock, flying, most = [], threading.Lock(), 0, 0

@@ -243,6 +243,7 @@ async def test_a_reload_changes_the_token_and_the_flows(api, receiver):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Sending a large body")
+@pytest.mark.slow
 async def test_a_wrong_request_is_named_and_changes_nothing(
     api, method, path, options, status, words
 ):

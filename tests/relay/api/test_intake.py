@@ -149,6 +149,7 @@ async def test_requests_that_share_a_commit_are_taken_or_refused_each_on_its_own
     ],
     ids=lambda value: str(value)[:20],
 )
+@pytest.mark.slow
 async def test_a_refusal_names_its_cause_and_queues_nothing(
     start, more, body, headers, status, cause
 ):

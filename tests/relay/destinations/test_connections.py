@@ -108,6 +108,7 @@ async def test_so_is_a_call_through_a_proxy(tmp_path):
 
 
 @pytest.mark.parametrize(("status", "timeout"), [(413, "1h"), (202, "1s")])
+@pytest.mark.slow
 async def test_an_early_answer_stands_if_the_rest_is_never_read(hook, status, timeout):
     async with Server(status, reads=False).running() as url:
         assert (await hook(url, f"timeout = '{timeout}'").send(LONG)).status == status

@@ -55,6 +55,7 @@ def mail_flow(server, limit, to=("b@example.com",), more=""):
 @pytest.mark.parametrize(
     "refusal", [400, 403, 404, Reply(200, body='{"ok": false, "error": "channel_not_found"}')]
 )
+@pytest.mark.slow
 async def test_a_spell_in_which_all_is_refused_kills_at_most_four(
     start, receiver, clock, refusal, keys
 ):
@@ -109,6 +110,7 @@ async def test_good_messages_get_past_sixty_bad_ones(start, receiver, reply, key
 
 
 @pytest.mark.parametrize("keys", [LINES, A_KEY_EACH], ids=["one", "many"])
+@pytest.mark.slow
 async def test_good_messages_are_found_between_two_runs_of_bad_ones(start, receiver, keys):
     receiver.answer = bad_ones_earn(409)
     async with start(more=keys + "concurrency = 4") as relay:
@@ -164,6 +166,7 @@ async def test_with_one_at_a_time_a_run_of_failing_messages_is_passed_in_the_end
 
 
 @pytest.mark.parametrize("reply", [401, 404, 500])
+@pytest.mark.slow
 async def test_one_bad_key_holds_up_no_other_and_loses_at_most_four(start, receiver, reply):
     receiver.answer = bad_ones_earn(reply)
     async with start("10/s", BY_FIRST_LETTER) as relay:
@@ -303,6 +306,7 @@ async def test_a_message_that_always_earns_a_429_with_no_time_lets_the_others_go
 
 @pytest.mark.parametrize("limit", ["5/10s", "1/minute"])
 @pytest.mark.parametrize("fault", ["stopped", 503, 500])
+@pytest.mark.slow
 async def test_each_outage_is_reported_however_few_messages_wait(tmp_path, clock, limit, fault):
     port = free_port()
     text = flow("f", f"http://127.0.0.1:{port}", limit, LINES)

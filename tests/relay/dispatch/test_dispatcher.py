@@ -80,6 +80,7 @@ async def test_a_failed_delivery_is_tried_again_later_under_the_same_id(tmp_path
 
 
 @pytest.mark.parametrize("status", [400, 404, 302])
+@pytest.mark.slow
 async def test_a_refused_message_is_dead_until_it_is_replayed(tmp_path, status):
     with Receiver() as receiver:
         receiver.script(Reply(status, {"Location": "/elsewhere"}))
@@ -187,6 +188,7 @@ async def test_a_mail_servers_slow_down_is_not_a_failed_attempt(tmp_path):
 
 
 @pytest.mark.parametrize("reply", [Reply(429, {"Retry-After": "1"}), Reply(500)])
+@pytest.mark.slow
 async def test_100_messages_whose_waits_end_together_leave_at_the_limit(tmp_path, reply):
     clock = FakeClock()
     with Receiver(clock=clock.now) as receiver:
@@ -238,6 +240,7 @@ async def test_at_most_ten_arrive_in_a_second_when_the_first_ten_connect_slowly(
 @pytest.mark.parametrize(
     ("command", "state"), [("pause", "queued"), ("uninstall", "queued"), ("purge", "cancelled")]
 )
+@pytest.mark.slow
 async def test_a_command_stops_an_attempt_that_is_still_connecting(tmp_path, command, state):
     connecting, commanded = asyncio.Event(), asyncio.Event()
 
@@ -330,6 +333,7 @@ async def test_a_409_is_tried_again_only_while_an_earlier_attempt_may_be_running
 
 
 @pytest.mark.parametrize(("replies", "keys"), [([400], 2), ([RESET, 400], 1), ([500, 500], 1)])
+@pytest.mark.slow
 async def test_a_replay_has_a_new_idempotency_key_only_after_a_definite_refusal(
     tmp_path, replies, keys
 ):

@@ -245,6 +245,7 @@ async def test_nothing_is_sent_after_a_purge_of_a_full_queue(tmp_path, clock, re
     ("options", "most_bytes", "most_at_once"),
     [("concurrency = 3", 2**20, 3), ("", 2**20, 32), ("", 1, 1)],
 )
+@pytest.mark.slow
 async def test_deliveries_overlap_up_to_concurrency_and_a_bound_on_their_bytes(
     tmp_path, monkeypatch, options, most_bytes, most_at_once
 ):

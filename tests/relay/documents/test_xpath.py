@@ -60,6 +60,7 @@ CATALOGUE = b"<r>" + b'<p id="1"><s>a</s></p>' * 10_000 + b"</r>"
         "//@id | //s/text()",
     ],
 )
+@pytest.mark.slow
 def test_a_path_that_is_slow_on_a_large_document_is_given_up(path, monkeypatch):
     monkeypatch.setattr(deadline, "MAX_SECONDS", 0.05)
     with pytest.raises(Refusal, match="takes too long"):

@@ -149,6 +149,7 @@ async def test_an_untried_flow_starts_few_deliveries_when_rations_are_scarce(cro
 
 
 @pytest.mark.parametrize("kind", ["http", "email"])
+@pytest.mark.slow
 async def test_idle_connections_make_way_for_other_flows(tmp_path, room, kind):
     room(5)
     with Receiver() if kind == "http" else SmtpServer() as server:

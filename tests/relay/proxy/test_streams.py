@@ -73,6 +73,7 @@ async def test_a_stream_outlasts_a_reload(start):
 
 @pytest.mark.parametrize("length", [None, 9])
 @pytest.mark.parametrize("fault", ["die", "hang"])
+@pytest.mark.slow
 async def test_a_body_that_the_upstream_cuts_never_looks_whole(start, fault, length):
     more = 'timeout = "300ms"' * (fault == "hang")
     async with (
@@ -119,6 +120,7 @@ async def test_a_caller_that_hangs_up_ends_the_upstreams_stream(start):
     "framing", ["Content-Length: 9000000\r\n", "Transfer-Encoding: chunked\r\n"]
 )
 @pytest.mark.parametrize("size", [9, 2**21])
+@pytest.mark.slow
 async def test_an_upload_that_the_caller_cuts_never_looks_whole(start, framing, size):
     began, whole = asyncio.Event(), []
 
@@ -139,6 +141,7 @@ async def test_an_upload_that_the_caller_cuts_never_looks_whole(start, framing, 
 
 
 @pytest.mark.parametrize("outlasts", [False, True])
+@pytest.mark.slow
 async def test_at_a_stop_a_stream_ends_whole_or_visibly_cut(start, outlasts):
     top = f'shutdown_timeout = "{"0s" if outlasts else "30s"}"\n'
     async with serving(streamer := Streamer()) as url, start(url=url, top=top) as relay:

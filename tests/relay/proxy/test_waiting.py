@@ -148,6 +148,7 @@ async def test_too_many_waiting_are_refused_at_once_and_the_rest_when_it_stops(
         ("GET", 0, Reply(500, body="Oops."), 1),
     ],
 )
+@pytest.mark.slow
 async def test_a_slow_down_is_resent_within_wait_and_any_other_reply_is_passed_on(
     start, upstream, method, size, refusal, sent
 ):
@@ -209,6 +210,7 @@ async def test_an_llms_tokens_are_corrected_from_its_answer(start, upstream):
     "shared", ['limit = "1/s"', 'limit = "9/s"\noverall = "1/s"\nkey = "$query.k"']
 )
 @pytest.mark.parametrize(("priority", "order"), [(0, "ffccff"), (1, "ffffcc")])
+@pytest.mark.slow
 async def test_waiting_callers_go_before_a_backlog_unless_it_is_more_urgent(
     tmp_path, upstream, clock, shared, priority, order
 ):

@@ -39,6 +39,7 @@ def cut_short(work):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 async def test_each_part_is_in_every_branch_once_or_in_none(url, clock, tmp_path, seed):
     chance, taken, statuses = random.Random(seed), set(), set()
     async with LocalRelay(tmp_path, f'store = "{url}"\n{FLOWS}', clock) as relay:

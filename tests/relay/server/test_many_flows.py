@@ -2,11 +2,14 @@
 
 import threading
 
+import pytest
+
 from sluicegate._db import sqlite
 from sluicegate.testing import FakeClock
 from tests.support.relay import LINES, LocalRelay, flow, until
 
 
+@pytest.mark.slow
 async def test_an_idle_flow_has_no_thread_and_no_connection_to_the_store(tmp_path, receiver):
     names, before = [f"f{number}" for number in range(30)], set(threading.enumerate())
     async with LocalRelay(tmp_path, "".join(flow(n, receiver.url, "1/h") for n in names)) as relay:
@@ -18,6 +21,7 @@ async def test_an_idle_flow_has_no_thread_and_no_connection_to_the_store(tmp_pat
         assert len(sqlite._open_files(sqlite.site_of(f"{tmp_path}/sluicegate.db"))) < 12
 
 
+@pytest.mark.slow
 async def test_a_flow_that_waits_sleeps_until_the_clock_is_set_forward(tmp_path, receiver):
     clock = FakeClock()
     async with LocalRelay(tmp_path, flow("f", receiver.url, "1/h", LINES), clock) as relay:

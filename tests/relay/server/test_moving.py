@@ -47,6 +47,7 @@ async def moved(relay):
     ("before", "after", "how"),
     [(None, "a", "reload"), ("a", None, "restart"), ("a", "b", "reload")],
 )
+@pytest.mark.slow
 async def test_a_spent_quota_stays_spent(tmp_path, flows, receiver, before, after, how):
     async with LocalRelay(tmp_path, flows(f=before), FakeClock()) as relay:
         await relay.post("f", "x\n" * 12)
@@ -61,6 +62,7 @@ async def test_a_spent_quota_stays_spent(tmp_path, flows, receiver, before, afte
         assert len(receiver.received) == 10
 
 
+@pytest.mark.slow
 async def test_flows_that_join_one_budget_bring_all_their_calls(tmp_path, flows, receiver):
     async with LocalRelay(tmp_path, flows(f=None, g=None), FakeClock()) as relay:
         await relay.post("f", "x\n" * 2), await relay.post("g", "x\n" * 2)
@@ -71,6 +73,7 @@ async def test_flows_that_join_one_budget_bring_all_their_calls(tmp_path, flows,
         assert len(receiver.received) == 5
 
 
+@pytest.mark.slow
 async def test_a_move_that_was_cut_short_releases_nothing_and_is_finished_after_a_restart(
     tmp_path, flows, receiver, monkeypatch
 ):

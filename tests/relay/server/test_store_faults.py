@@ -133,6 +133,7 @@ async def waiting(relay, name):
         "sqlite_autoindex_queue_receipts_1",  # only by the intake
     ],
 )
+@pytest.mark.slow
 async def test_status_names_a_damaged_page_for_every_flow_and_nothing_is_taken_in(
     tmp_path, path, receiver, caplog, page
 ):
@@ -176,6 +177,7 @@ async def test_a_postgres_that_is_mended_in_place_carries_on(tmp_path, receiver,
             assert (await relay.post("f", "2")).status == 202
 
 
+@pytest.mark.slow
 async def test_status_says_why_rounds_keep_failing_until_they_stop(tmp_path, receiver, monkeypatch):
     def claim(*_):
         raise StoreUnavailable("The store is unavailable: disk I/O error.")

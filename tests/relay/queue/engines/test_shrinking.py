@@ -41,6 +41,7 @@ def finish_a_backlog(queue, clock, mebibytes, waiting=0):
 
 
 @pytest.mark.parametrize("made_by", ["the relay", "a throttle", "version 1"])
+@pytest.mark.slow
 def test_the_file_shrinks_to_what_it_holds(request, url, connect, clock, on_disk, made_by):
     if made_by == "version 1":
         request.getfixturevalue("version_1")
