@@ -12,7 +12,7 @@ from yarl import URL
 from sluicegate.relay.destinations import Lapsed
 from sluicegate.relay.destinations.http.client import Client, Request
 from tests.relay.proxy.conftest import table
-from tests.support.relay import LocalRelay, until
+from tests.support.relay import LocalRelay, flow, until
 
 LONG = b"x" * 20_000_000  # more than the sockets hold
 
@@ -151,3 +151,20 @@ async def test_a_connection_is_not_used_again_after_an_upload_that_stalled():
         await client.close()
         await until(lambda: len(server.writers) == 2 and server.lengths)
     assert server.lengths == [4]
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+@pytest.mark.slow
+async def test_a_message_that_was_accepted_but_never_sent_whole_is_dead(tmp_path, hangs_up):
+    server = Server(202, reads=False)
+    async with (
+        server.running() as url,
+        LocalRelay(tmp_path, flow("f", url) + "timeout = '1s'") as relay,
+    ):
+        (id,) = (await relay.post("f", LONG)).ids
+        if hangs_up:
+            await server.say(b"")
+            server.writers[0].transport.abort()
+        await relay.settled("f", dead=1)
+        assert "the body was not read to its end" in relay.queue.message(id).reason
+    assert len(server.writers) == 1

@@ -81,13 +81,21 @@ class Wire:
         self._connection = connection
         self._protocol = connection.protocol
         self._route = route
-        self._uploading: asyncio.Task[None] | None = None
+        self._uploading: asyncio.Task[bool] | None = None
         self._answered = self._accepted = False
 
     @property
     def closed(self) -> bool:
         """Or as good as closed: what the server said unasked would pass for its next reply."""
         return self._connection.closed or self._protocol.should_close
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether some of the request is known not to have left. Ask before `release`."""
+        if (upload := self._uploading) is None:
+            return False
+        written = upload.done() and not upload.cancelled() and upload.result()
+        return not written or self._unsent() > 0
 
     async def send(self, request: Request) -> Reply:
         """The first byte leaves before anything else can run."""
@@ -149,7 +157,7 @@ async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:
         await asyncio.sleep(0)
 
 
-async def _upload(writer: StreamWriter, chunks: AsyncIterator[bytes]) -> None:
+async def _upload(writer: StreamWriter, chunks: AsyncIterator[bytes]) -> bool:
     try:
         async for chunk in chunks:
             await writer.write(chunk)
@@ -157,3 +165,5 @@ async def _upload(writer: StreamWriter, chunks: AsyncIterator[bytes]) -> None:
     except Exception:  # at either end, and what was sent must not pass for the whole
         if writer.transport:
             writer.transport.abort()
+        return False
+    return True

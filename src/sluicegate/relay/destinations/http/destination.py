@@ -28,6 +28,8 @@ from .exchange import Exchange
 from .reply_rules import ReplyRules
 from .request import RequestMaker
 
+_CUT_SHORT = "the body was not read to its end"
+
 
 class HttpDestination:
     def __init__(
@@ -102,6 +104,10 @@ class HttpDestination:
             exchange.close()
         sent = exchange.request.body
         result = await self._classify(response, bytes(text[:MAX_READ]), sent, parcel)
+        if exchange.cut_short and result.verdict == "delivered":
+            # The receiver may have acted, so it is kept for a replay and not sent again.
+            cut = result.advice._replace(verdict="dead", cause=_CUT_SHORT, partial=True)
+            result = result._replace(advice=cut)
         if self._whole and result.verdict != "slow_down":
             keep = partial(self._for_callback, response, bytes(text))
             return result._replace(whole=await self._executor.now_or_in_thread(keep, len(text)))

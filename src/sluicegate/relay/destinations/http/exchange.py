@@ -22,6 +22,7 @@ class Exchange:
 
     sent = False
     lapsed = False
+    cut_short = False  # known after `close`
     unconfirmed: Exception | None = None
     _wire: Wire | None = None
 
@@ -73,6 +74,7 @@ class Exchange:
 
     def close(self) -> None:
         if self._wire:
+            self.cut_short = self._wire.cut_short
             self._wire.release()
 
     def _now(self) -> float:
