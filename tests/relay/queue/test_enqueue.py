@@ -1,9 +1,11 @@
+import random
 from dataclasses import replace
 
 import pytest
 
-from sluicegate.relay.part import Part
+from sluicegate.relay.part import Handling, Part
 from sluicegate.relay.queue import Full, Load, NotInstalled, Submission, open_queue
+from sluicegate.relay.queue.writes import enqueue
 from tests.support.queue import (
     DAY,
     WEEK,
@@ -106,6 +108,30 @@ def test_an_idempotency_key_lasts_for_keep_and_at_least_a_day(queue, clock, keep
     clock.advance(1)
     sweep(queue)
     assert (queue.receipt("f", "k"), queue.flows()["f"].bytes) == (None, 0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lines_that_are_saved_along_the_way_end_up_as_if_saved_at_once(queue, monkeypatch, seed):
+    chance = random.Random(seed)
+
+    def some(count):
+        keys = [str(chance.randrange(chance.choice([4, 1000]))) for _ in range(count)]
+        ways = [Handling(chance.randrange(2), subject=chance.choice(["", "s"])) for _ in keys]
+        return [part(f"{n}", key=keys[n], handling=ways[n]) for n in range(count)]
+
+    start(queue, spec("plain"), spec("saved"))
+    waiting, first, second = some(10), some(40), some(20)
+    monkeypatch.setattr(enqueue, "CHUNK", 3)
+    for flow, many in (("plain", 1000), ("saved", 0)):
+        put(queue, *waiting, flow=flow)
+        monkeypatch.setattr(enqueue, "_MANY_LINES", many)
+        submissions = [Submission(flow, first), Submission(flow, second)]
+        with queue.write([flow]) as writer:
+            enqueuer = writer.enqueuer(submissions)
+            for submission in submissions:
+                add_with(enqueuer, submission)
+    assert counts(queue, "saved") == counts(queue, "plain")
+    assert drain(queue, 7, "saved") == drain(queue, 7, "plain") != []
 
 
 def test_a_submission_sees_what_is_ahead_in_the_line_and_the_budget(queue):

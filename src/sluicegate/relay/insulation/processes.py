@@ -53,8 +53,10 @@ class Processes:
         async with self._free:
             process, keep = self._take(), False
             loop = asyncio.get_running_loop()
+            jobs = [job]  # taken out when it is sent, since it may hold a large body
+            del job
             try:
-                results = await loop.run_in_executor(self._threads, process.run, job)
+                results = await loop.run_in_executor(self._threads, process.run, jobs.pop)
                 keep = not then_end and len(results) < _MANY_RESULTS
                 return results
             except Refusal:
@@ -109,11 +111,11 @@ class _Process:
             self._reader, self._writer = ours.makefile("rb"), ours.makefile("wb")
         self._in_use = threading.Lock()
 
-    def run(self, job: Callable[[], Iterable[T]]) -> list[T]:
+    def run(self, take_job: Callable[[], Callable[[], Iterable[T]]]) -> list[T]:
         results: list[T] = []
         with self._in_use:
             try:
-                pickle.dump(job, self._writer, pickle.HIGHEST_PROTOCOL)
+                pickle.dump(take_job(), self._writer, pickle.HIGHEST_PROTOCOL)
                 self._writer.flush()
                 answer: Any
                 while isinstance(answer := pickle.load(self._reader), list):

@@ -141,10 +141,12 @@ class _Taking:
 
     async def _shape_aside(self) -> Shaped:
         body, content_type, headers, query, _ = self._request
-        del self._request  # the body need not stay in memory while its parts are stored
+        del self._request  # the body need not stay in memory once a worker has it
         shaper = self._inlet.shaper
         job = partial(shaper.outcomes, body, content_type, *shaper.visible(headers, query))
-        return Shaped.of(await self._inlet.executor.processes.run(job, self._size > _HUGE))
+        running = self._inlet.executor.processes.run(job, self._size > _HUGE)
+        del body, job
+        return Shaped.of(await running)
 
     async def _wait_for_store(self, shaped: Shaped) -> Prepared:
         if shaped.part_count > MANY_PARTS:

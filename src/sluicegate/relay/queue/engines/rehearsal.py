@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import zlib
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 
@@ -38,11 +39,9 @@ class Rehearsal:
         return [self.run(sql, *row) for row in rows]
 
     def insert(self, table: str, columns: str, rows: Sequence[Row]) -> None:
-        if rows and bytes in map(type, rows[0]):
-            self._writes.append(methodcaller("insert", table, columns, rows))
-        elif rows:  # packed, they take a third of the memory, where a body would only be copied
-            packed = marshal.dumps(list(rows))
-            self._writes.append(lambda db: db.insert(table, columns, marshal.loads(packed)))
+        if rows:
+            packed = [_packed(column) for column in zip(*rows, strict=True)]
+            self._writes.append(lambda db: db.insert(table, columns, _rows(packed)))
 
     def notify(self) -> None:
         self._writes.append(methodcaller("notify"))
@@ -61,3 +60,13 @@ class Rehearsal:
 
     def lock_catalogue(self) -> None:
         raise NeedsTheLock
+
+
+def _packed(column: Row) -> Row | bytes:
+    """A fraction of the memory, since values in a column are alike. Bodies would only be copied."""
+    return column if bytes in map(type, column) else zlib.compress(marshal.dumps(column), 1)
+
+
+def _rows(packed: Sequence[Row | bytes]) -> list[Row]:
+    columns = (marshal.loads(zlib.decompress(c)) if isinstance(c, bytes) else c for c in packed)
+    return list(zip(*columns, strict=True))

@@ -146,11 +146,19 @@ class FlowRow:
         self.refused += refused.requests
 
     def read_lines(self, db: Db, keys: Iterable[str]) -> None:
+        self.start_lines(self.find_lines(db, keys))
+
+    def find_lines(self, db: Db, keys: Iterable[str]) -> list[str]:
+        """Reads only the lines that are stored. Returns the keys that it looked for."""
         missing = [key for key in dict.fromkeys(keys) if key not in self.lines]
         if missing and (self.tally.lines or self.tally.troubled_keys):
             sql = f"SELECT {LINE_COLUMNS} FROM queue_lines WHERE flow = ? AND key = ANY(?)"
             self.lines.update((row[1], LineRow.parse(row)) for row in db.run(sql, self.id, missing))
-        for key in missing:
+        return missing
+
+    def start_lines(self, keys: Iterable[str]) -> None:
+        """Gives an empty line to each of these that `find_lines` did not find."""
+        for key in keys:
             if key not in self.lines:
                 self.lines[key] = LineRow(key, Load())
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from ...part import PLAIN
+from ...part import PLAIN, Part
 from ..engines.base import Db
+from ..load import Load
 from ..records.codec import ROW_BYTES, SECOND, TOKEN_DIGITS, digest, encode, micros
 from ..records.flows import FLOW_COLUMNS, FlowRow
 from ..records.messages import BEHIND, CHUNK, MessageRow, find_messages
@@ -22,6 +23,7 @@ _OF_THE_ROW = MessageRow._fields.index("outdated")  # those from here on start a
 _MESSAGE_COLUMNS = ", ".join([*MessageRow._fields[:_OF_THE_ROW], "flow, arrived, eta, length"])
 _PART_COLUMNS = "seq, context, part_index, part_size, body"
 _RECEIPT_BYTES_A_PART = 80
+_MANY_LINES = 5 * CHUNK
 
 
 class Enqueuer:
@@ -34,6 +36,7 @@ class Enqueuer:
     def __init__(self, work: UnitOfWork, relay: str, submissions: Sequence[Submission]) -> None:
         self._work = work
         self._relay = relay
+        self._submissions = submissions
         self._keys: defaultdict[str, list[str]] = defaultdict(list)
         self._peers: dict[str, list[FlowRow]] = {}
         db, fingerprints, subjects = work.db, set[str](), set[str]()
@@ -47,7 +50,7 @@ class Enqueuer:
                 if part.handling.subject:
                     subjects.add(subject_of(flow, part))
         for name, keys in self._keys.items():
-            work.flows[name].read_lines(db, keys)
+            work.flows[name].find_lines(db, keys)
         digests = list(filter(None, map(_digest, submissions)))
         self._receipts = find_receipts(db, digests) if digests else {}
         sql = "SELECT digest, until, id FROM queue_seen WHERE digest = ANY(?)"
@@ -70,16 +73,18 @@ class Enqueuer:
     def ahead(self, draft: Draft) -> Ahead:
         flow = self._flow(draft.submission)
         peers = self._budget(flow)
-        keys = {key: flow.lines[key].load.copy() for key in {p.key for p in draft.submission.parts}}
+        keys = {part.key: None for part in draft.submission.parts}
+        lines = {key: flow.lines[key] for key in keys if key in flow.lines}
+        loads = {key: lines[key].load.copy() if key in lines else Load() for key in keys}
         budget = flow.load.copy()
         for peer in peers[1:]:
             sizes = peer.settings.batch_size, flow.settings.batch_size
             budget.merge(peer.load.rebatched(*sizes))
-            for key, load in keys.items():
-                load.merge(peer.lines[key].load.rebatched(*sizes))
+            for key in keys.keys() & peer.lines.keys():
+                loads[key].merge(peer.lines[key].load.rebatched(*sizes))
         all_stopped = flow.settings.paused or flow.stopped
-        stopped = keys if all_stopped else {key for key in keys if flow.lines[key].stopped}
-        return Ahead(keys, budget, sum(peer.tally.lines for peer in peers), stopped)
+        stopped = loads if all_stopped else {key for key, line in lines.items() if line.stopped}
+        return Ahead(loads, budget, sum(peer.tally.lines for peer in peers), stopped)
 
     def check(self, draft: Draft) -> None:
         """Raises Full."""
@@ -105,10 +110,16 @@ class Enqueuer:
         tally, life = flow.tally, micros(flow.settings.expire_after)
         make_room(work, flow, flow.settings.max_bytes - _size(draft))
         self._note_seen(flow, draft)
+        many = len(self._keys[flow.name]) > _MANY_LINES
+        finishing = _Finishing(work, flow, self._submissions) if many else None
         for start in range(0, len(submission.parts), CHUNK):
             if start:
                 work.save_new_rows()
+            parts = submission.parts[start : start + CHUNK]
+            flow.start_lines([part.key for part in parts])
             self._add_rows(flow, draft, etas, start)
+            if finishing:
+                finishing.added(parts)
         tally.tail += len(submission.parts)
         flow.arrived += len(submission.parts) - draft.fates.count("duplicate")
         flow.revision += bool(submission.parts) and flow.holder != self._relay
@@ -187,7 +198,7 @@ class Enqueuer:
             others = (locked.get(r[1]) or FlowRow(r) for r in db.run(sql, flow.budget, flow.id))
             self._peers[flow.name] = [flow, *(other for other in others if other.running)]
             for peer in self._peers[flow.name]:
-                peer.read_lines(db, self._keys[flow.name])
+                peer.find_lines(db, self._keys[flow.name])
         return self._peers[flow.name]
 
     def _note_seen(self, flow: FlowRow, draft: Draft) -> None:
@@ -226,6 +237,27 @@ class Enqueuer:
             newer = newer._replace(due=BEHIND)
         self._subjects[newer.subject or ""] = [*in_flight, newer]
         return newer
+
+
+class _Finishing:
+    """Saves and forgets the lines that no more parts will join, as there may be 100,000."""
+
+    def __init__(self, work: UnitOfWork, flow: FlowRow, submissions: Sequence[Submission]) -> None:
+        self._work = work
+        self._flow = flow
+        self._to_come = Counter(p.key for s in submissions if s.flow == flow.name for p in s.parts)
+        self._finished: list[str] = []
+
+    def added(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            self._to_come[part.key] -= 1
+            if not self._to_come[part.key]:
+                self._finished.append(part.key)
+        # The unfinished are saved too, to keep their turns, and will have to be saved again.
+        if 2 * len(self._finished) > len(self._flow.touched):
+            self._work.save_lines(self._flow)
+            while self._finished:
+                del self._flow.lines[self._finished.pop()]
 
 
 def find_receipts(db: Db, digests: list[str]) -> dict[str, Receipt]:
