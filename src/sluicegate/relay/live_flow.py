@@ -9,7 +9,6 @@ from .. import Throttle
 from ..clock import Clock
 from .config import Flow
 from .destinations import open_destination
-from .destinations.rationed import Rationed
 from .flows import cut, source
 from .insulation.executor import Executor
 from .insulation.rations import Share
@@ -56,9 +55,7 @@ class LiveFlow(Inlet):
     ) -> None:
         super().__init__(flow, {}, throttle, executor)
         self.share = share
-        self.destination = Rationed(
-            open_destination(flow, executor, clock or Clock(), vault), share
-        )
+        self.destination = open_destination(flow, executor, clock or Clock(), vault)
         self.cut = cut(flow, None)
 
 

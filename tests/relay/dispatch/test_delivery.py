@@ -5,6 +5,7 @@ import pytest
 from sluicegate import Throttle
 from sluicegate.relay.destinations import Result
 from sluicegate.relay.dispatch.delivery import Delivery
+from sluicegate.relay.insulation.rations import Rations
 from sluicegate.relay.queue import Claim, Head
 from sluicegate.replies import Advice
 
@@ -23,7 +24,8 @@ class Destination:
 async def deliver(throttle, clock, claim_is_valid=lambda claim: True, checked_ago=0):
     destination, (permit,) = Destination(), throttle.take([("", 1)])
     queue = SimpleNamespace(claims_are_valid=claim_is_valid)
-    await Delivery(queue, clock, HEAD, [CLAIM], permit, clock.now() - checked_ago).make(destination)
+    live = SimpleNamespace(destination=destination, share=Rations().share("alerts"))
+    await Delivery(queue, clock, HEAD, [CLAIM], permit, clock.now() - checked_ago).make(live)
     return destination.leave_by
 
 

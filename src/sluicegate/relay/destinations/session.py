@@ -26,8 +26,8 @@ def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 class Connector(aiohttp.TCPConnector):
     """Tells a delivery's ration about its connection."""
 
-    def __init__(self, tls: ssl.SSLContext | None, sockets: OpenSocket = open_socket) -> None:
-        super().__init__(limit=0, ssl=tls or True, socket_factory=sockets)
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
+        super().__init__(limit=0, ssl=tls or True, socket_factory=open_socket)
 
     async def connect(self, *arguments: Any, **options: Any) -> Connection:
         connection = await super().connect(*arguments, **options)

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from ... import Permit, StoreUnavailable
 from ...clock import Clock
 from ...replies import Advice
-from ..destinations import Destination, Lapsed, Parcel, Result
+from ..destinations import Lapsed, Parcel, Result
+from ..insulation.rations import Ration
+from ..live_flow import LiveFlow
 from ..part import Part
 from ..queue import Claim, Head, Queue
 
@@ -53,12 +55,13 @@ class Delivery:
         self.permit = permit
         self._checked_at = checked_at
 
-    async def make(self, destination: Destination | None) -> Result | None:
+    async def make(self, live: LiveFlow | None) -> Result | None:
         """None means that nothing was tried. Unless something was sent, nothing is spent."""
         try:
-            if destination is None or self.withdrawn:
+            if live is None or self.withdrawn:
                 raise _Withdrawn
-            result = await destination.deliver(self._parcel(), self._confirm)
+            async with Ration(live.share):
+                result = await live.destination.deliver(self._parcel(), self._confirm)
         except (_Withdrawn, Lapsed):
             await self.permit.acancel()
             return None

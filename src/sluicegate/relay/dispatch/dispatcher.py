@@ -165,7 +165,7 @@ class Dispatcher:
     async def _deliver(self, flow: _FlowInFlight, delivery: Delivery) -> None:
         live, rules, key, result = flow.live, flow.rules, delivery.head.key, None
         try:
-            result = await delivery.make(live.destination if live else None)
+            result = await delivery.make(live)
             if result and result.sent:
                 self._apply_pause(delivery.permit, result.advice)
             if not (result and result.sent) or delivery.permit.terms.has_places:

@@ -76,9 +76,12 @@ class Rations:
         free = 0 if self._waiting else self._free("common")
         return share.held.total() + free + self._proven_free(share) + 1
 
-    async def take(self, share: Share) -> Pool:
+    def take_now(self, share: Share) -> Pool | None:
         if not self._waiting and (not self.scarce or self._free("common")):
             return self._give(share, "common")
+        return None
+
+    async def wait_for(self, share: Share) -> Pool:
         turn: asyncio.Future[Pool] = asyncio.get_running_loop().create_future()
         share.waiting.append(turn)
         self._waiting[share] = None
@@ -209,7 +212,9 @@ class Ration:
         return _RATION.get()
 
     async def __aenter__(self) -> None:
-        self._pool = await self._rations.take(self._share)
+        self._pool = self._rations.take_now(self._share) or await self._rations.wait_for(
+            self._share
+        )
         self._began = time.monotonic()
         self._outer = _RATION.set(self)
 
@@ -229,8 +234,8 @@ class Ration:
         self._socket = socket.socket(*kind)
         return self._socket
 
-    def use(self, connection: asyncio.Transport) -> None:
-        self._connection = connection, connection.get_extra_info("socket")
+    def use(self, connection: asyncio.Transport, its: socket.socket | None = None) -> None:
+        self._connection = connection, its or connection.get_extra_info("socket")
         self._rations.idle.pop(connection, None)
 
     def keep(self, connection: asyncio.Transport) -> None:

@@ -15,6 +15,7 @@ from yarl import URL
 from ..._tokens import Tally
 from ...replies import LARGEST_BODY, PATIENCE, worth_reading
 from ..destinations.http.client import Reply
+from ..destinations.http.deadlines import Deadline
 from . import headers
 from .live_proxy import LiveProxy
 
@@ -28,7 +29,7 @@ class Answer:
         request: web.Request,
         url: URL,
         reply: Reply,
-        deadline: asyncio.Timeout,
+        deadline: Deadline,
     ) -> None:
         self.reply = reply
         self._live = live
@@ -66,9 +67,8 @@ class Answer:
             return web.Response(status=status, reason=reason, headers=fields, body=chunk or None)
         self._response = response = web.StreamResponse(status=status, reason=reason, headers=fields)
         await response.prepare(self._request)
-        loop, timeout = asyncio.get_running_loop(), self._live.timeout
         while chunk := chunk or await content.readany():
-            self._deadline.reschedule(loop.time() + timeout)
+            self._deadline.start()
             if tally:
                 tally.feed(chunk)
             await response.write(chunk)

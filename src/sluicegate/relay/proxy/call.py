@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -118,9 +117,9 @@ class Call:
                 self._headers["Authorization"] = f"Bearer {token.value}"
             outgoing = self._outgoing()
             confirm = partial(self._confirm, permit)
-            exchange = Exchange("", outgoing, confirm, live.timeout, token, None, live.clock)
-            async with exchange.deadline as self._deadline:
-                reply = await exchange.send(live.client)
+            exchange = Exchange(live.client, "", outgoing, confirm, token, None, live.clock)
+            with exchange.deadline as self._deadline:
+                reply = await exchange.send()
                 answer = Answer(live, self._request, self._url, reply, self._deadline)
                 try:
                     await self._obey(answer, token, permit)
@@ -169,8 +168,7 @@ class Call:
         return Request(self._request.method, self._url, self._headers, *body)
 
     def _put_off_deadline(self) -> None:
-        with suppress(RuntimeError):  # the answer has ended first
-            self._deadline.reschedule(asyncio.get_running_loop().time() + self._live.timeout)
+        self._deadline.start()
 
     async def _obey(self, answer: Answer, token: Token | None, permit: Permit) -> None:
         """Raises _Again if the call is to be sent again."""

@@ -78,7 +78,7 @@ class LiveProxy:
     def client(self) -> Client:
         sockets = self._descriptors.open_for_a_sender
         self._client = self._client or Client(
-            self.upstream.origin, self._tls, self._connect, self._through, sockets
+            self.upstream.origin, self._tls, self._connect, self._through, sockets, self.timeout
         )
         return self._client
 

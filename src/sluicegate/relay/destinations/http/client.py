@@ -1,6 +1,6 @@
 """HTTP to one origin, in two steps, so that the caller chooses the instant of the first byte.
 
-These are aiohttp's pool, writer and parser without its session, which would resend of its own
+These are aiohttp's connector, writer and parser without its session, which would resend of its own
 accord, start writing a turn of the event loop late, and take as long as all the rest together.
 """
 
@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
-from weakref import WeakSet
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -18,11 +18,14 @@ from aiohttp.http import StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from ...insulation.rations import Ration
 from ..base import LARGE
-from ..session import Connector, OpenSocket, open_socket
+from ..session import OpenSocket, open_socket
+from .deadlines import Deadlines
 
 FAULTS = (aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError)
 _GLANCE = 0.01
+_KEPT_SECONDS = 15.0  # of an idle connection
 _WITHOUT_BODY = ("GET", "HEAD", "OPTIONS")
 
 
@@ -42,7 +45,7 @@ class Reply(NamedTuple):
 
 
 class Client:
-    """Make it on the event loop."""
+    """Make it on the event loop. `timeout` is the length of its `deadlines`."""
 
     def __init__(
         self,
@@ -51,43 +54,86 @@ class Client:
         connect_timeout: float,
         proxy: str | None,
         sockets: OpenSocket = open_socket,
+        timeout: float | None = None,
     ) -> None:
-        self._connector = Connector(tls, sockets)
-        self._used = WeakSet[object]()
+        self.deadlines = Deadlines(timeout or connect_timeout)
+        self._loop = asyncio.get_running_loop()
+        self._connector = aiohttp.TCPConnector(limit=0, ssl=tls or True, socket_factory=sockets)
         self._timeout = aiohttp.ClientTimeout(connect=connect_timeout)
         self._route = aiohttp.ClientRequest(
-            "GET", origin, loop=asyncio.get_running_loop(), proxy=URL(proxy) if proxy else None
+            "GET", origin, loop=self._loop, proxy=URL(proxy) if proxy else None
         )
+        self._idle: deque[tuple[Wire, float]] = deque()  # and until when each is kept
+        self._timer: asyncio.TimerHandle | None = None
+
+    def reuse(self) -> Wire | None:
+        """A kept connection. One that has spoiled is passed over."""
+        while self._idle:
+            wire, until = self._idle.popleft()
+            if not wire.closed and self._loop.time() < until:
+                return wire.taken()
+            wire.close()
+        return None
 
     async def connect(self) -> Wire:
-        """A kept connection that has spoiled is passed over. A new one gets no second try."""
-        while True:
-            connection = await self._connector.connect(self._route, [], self._timeout)
-            wire = Wire(connection, self._route)
-            if not wire.closed or connection.protocol not in self._used:
-                self._used.add(connection.protocol)
-                return wire
-            wire.release()
+        """A new connection."""
+        connection = await self._connector.connect(self._route, [], self._timeout)
+        return Wire(connection, self._route, self._keep).taken()
 
     async def close(self) -> None:
-        await self._connector.close()
+        try:
+            await self._connector.close()
+        finally:
+            if self._timer:
+                self._timer.cancel()
+            while self._idle:
+                self._idle.pop()[0].close()
+
+    def _keep(self, wire: Wire) -> None:
+        self._idle.append((wire, self._loop.time() + _KEPT_SECONDS))
+        self._timer = self._timer or self._loop.call_later(_KEPT_SECONDS, self._close_old)
+
+    def _close_old(self) -> None:
+        idle, loop = self._idle, self._loop
+        while idle and idle[0][1] <= loop.time():
+            idle.popleft()[0].close()
+        self._timer = loop.call_later(_KEPT_SECONDS, self._close_old) if idle else None
 
 
 class Wire:
-    """An open connection, for one request. Always `release` it."""
+    """An open connection, for one request at a time. Always `release` it."""
 
-    def __init__(self, connection: Connection, route: aiohttp.ClientRequest) -> None:
+    def __init__(
+        self, connection: Connection, route: aiohttp.ClientRequest, keep: Callable[[Wire], None]
+    ) -> None:
         assert connection.protocol is not None
         self._connection = connection
         self._protocol = connection.protocol
-        self._route = route
+        self._transport = transport = connection.transport
+        self._socket = transport.get_extra_info("socket") if transport else None
+        self._keep = keep
+        self._loop = route.loop
+        self._host = CIMultiDict(Host=route.headers["Host"])
+        self._through_proxy = bool(route.proxy) and not route.is_ssl()
+        self._proxy_login = self._through_proxy and route.headers.get("Proxy-Authorization")
+
+    def taken(self) -> Wire:
         self._uploading: asyncio.Task[bool] | None = None
         self._answered = self._accepted = False
+        self._ration = ration = Ration.current()
+        if ration and self._transport:
+            ration.use(self._transport, self._socket)
+        return self
 
     @property
     def closed(self) -> bool:
         """Or as good as closed: what the server said unasked would pass for its next reply."""
-        return self._connection.closed or self._protocol.should_close
+        return not self._protocol.is_connected() or self._protocol.should_close
+
+    @property
+    def writing(self) -> bool:
+        """Whether there may be something to `finish`."""
+        return self._uploading is not None or self._unsent() > 0
 
     @property
     def cut_short(self) -> bool:
@@ -99,17 +145,17 @@ class Wire:
 
     async def send(self, request: Request) -> Reply:
         """The first byte leaves before anything else can run."""
-        (method, url, given, body, stream), route, protocol = request, self._route, self._protocol
+        (method, url, given, body, stream), protocol = request, self._protocol
         protocol.set_response_params(
             skip_payload=method == "HEAD", read_until_eof=True, auto_decompress=False
         )
-        writer = StreamWriter(protocol, route.loop)
-        headers, target = CIMultiDict(Host=route.headers["Host"]), url.raw_path_qs
+        writer = StreamWriter(protocol, self._loop)
+        headers, target = self._host.copy(), url.raw_path_qs
         headers.update(given)
-        if route.proxy and not route.is_ssl():
+        if self._through_proxy:
             target = str(url)
-            if login := route.headers.get("Proxy-Authorization"):
-                headers["Proxy-Authorization"] = login
+            if self._proxy_login:
+                headers["Proxy-Authorization"] = self._proxy_login
         if stream and "Content-Length" not in headers:
             headers["Transfer-Encoding"] = "chunked"
             writer.enable_chunking()
@@ -140,14 +186,20 @@ class Wire:
     def release(self) -> None:
         """The connection is kept only if both the request and the reply have ended."""
         cut = self._uploading is not None and self._uploading.cancel()
-        if self._answered and not cut and not self._unsent():
-            return self._connection.release()
+        ration, self._ration, self._uploading = self._ration, None, None
         if self._unsent():  # a close would wait for ever on a server that does not read
             self._protocol.abort()
-        return self._connection.close()
+        if cut or not self._answered or self.closed:
+            return self.close()
+        if ration and self._transport:
+            ration.keep(self._transport)
+        return self._keep(self)
+
+    def close(self) -> None:
+        self._connection.close()
 
     def _unsent(self) -> int:
-        transport = self._connection.transport
+        transport = self._protocol.transport
         return transport.get_write_buffer_size() if transport else 0
 
 

@@ -68,9 +68,10 @@ class HttpDestination:
         request.headers.setdefault("Idempotency-Key", parcel.idempotency_key)
         if token:
             request.headers["Authorization"] = f"Bearer {token.value}"
-        exchange = Exchange(
-            parcel.id, request, confirm, self._timeout, token, self._signer, self._clock
+        client = self._client = self._client or Client(
+            self._requests.origin, self._tls, self._timeout, self._proxy
         )
+        exchange = Exchange(client, parcel.id, request, confirm, token, self._signer, self._clock)
         result = await self._send(exchange, parcel)
         if self._tokens and token and result.verdict == "hold" and not result.advice.seconds:
             self._tokens.refused(token)
@@ -83,13 +84,10 @@ class HttpDestination:
             await self._client.close()
 
     async def _send(self, exchange: Exchange, parcel: Parcel) -> Result:
-        client = self._client = self._client or Client(
-            self._requests.origin, self._tls, self._timeout, self._proxy
-        )
         response, text = None, bytearray()
         try:
-            async with exchange.deadline:
-                response = await exchange.send(client)
+            with exchange.deadline:
+                response = await exchange.send()
                 await read_start(response.content, text, MAX_READ + self._whole)
                 await exchange.finish()
         except FAULTS as error:

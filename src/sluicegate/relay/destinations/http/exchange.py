@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from datetime import UTC, datetime
 
@@ -13,12 +12,13 @@ from ....clock import Clock
 from ..base import IDLE, Confirm
 from ..oauth import Token
 from .client import Client, Reply, Request, Wire
+from .deadlines import Deadline
 
 _SIGN_AGAIN_AFTER = 1.0
 
 
 class Exchange:
-    """Call `send` inside `async with deadline`, and `close` in the end."""
+    """Call `send` inside `with deadline`, and `close` in the end."""
 
     sent = False
     lapsed = False
@@ -28,27 +28,28 @@ class Exchange:
 
     def __init__(
         self,
+        client: Client,
         message_id: str,
         request: Request,
         confirm: Confirm,
-        timeout: float,
         token: Token | None,
         signer: Webhook | None,
         clock: Clock,
     ) -> None:
         self.request = request
-        self.deadline = asyncio.timeout(None)  # set at the first byte
+        self.deadline = Deadline(client.deadlines)  # started at the first byte
+        self._client = client
         self._id = message_id
         self._confirm = confirm
-        self._timeout = timeout
         self._token = token
         self._signer = signer
         self._clock = clock
 
-    async def send(self, client: Client) -> Reply:
+    async def send(self) -> Reply:
         """Raises one of the client's FAULTS, also where `unconfirmed` or `lapsed` is the cause."""
-        self._wire = wire = await client.connect()
-        self._sign()  # first, as signing a large body would use up the permit's margin
+        self._wire = wire = self._client.reuse() or await self._client.connect()
+        if self._signer:  # first, as signing a large body would use up the permit's margin
+            self._sign()
         connected_at = self._now()
         try:
             leave_by = await self._confirm() or math.inf
@@ -63,13 +64,13 @@ class Exchange:
         self.lapsed = now > leave_by or ((closed or expired) and now - connected_at >= IDLE)
         if self.lapsed or closed:
             raise aiohttp.ServerDisconnectedError
-        self.deadline.reschedule(asyncio.get_running_loop().time() + self._timeout)
+        self.deadline.start()
         self.sent = True
         return await wire.send(self.request)
 
     async def finish(self) -> None:
         """Call it after reading the reply, still inside the deadline."""
-        if self._wire:
+        if self._wire and self._wire.writing:
             await self._wire.finish()
 
     def close(self) -> None:
