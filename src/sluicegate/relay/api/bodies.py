@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import io
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -53,7 +53,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self.used = 0
-        self._by_flow = Counter[Executor | None]()
+        self._by_flow = defaultdict[Executor | None, int](int)
 
     def add(self, flow: Executor | None, size: int) -> None:
         self.used += size
@@ -88,22 +88,22 @@ class Body:
 
     async def read(self) -> bytes:
         """The whole body, decompressed."""
-        coding = content_coding(self._request)[0]
-        self._check_size(self._request.content_length or 0)
+        request = self._request
+        coding = "Content-Encoding" in request.headers and content_coding(request)[0]
+        self._check_size(request.content_length or 0)
         try:
-            body = await self._receive()
+            body = request.content.read_nowait()
+            self._reserve(len(body), len(body))
+            if not request.content.at_eof():
+                body = await self._receive_rest(body)
         except TimeoutError:
             raise Refusal(408, "The body stalled, or came too slowly. Send it again.") from None
         except (web.RequestPayloadError, ConnectionError):
             raise Refusal(400, "The body was cut short, or its chunks are malformed.") from None
         return await self._inflate(body, coding) if body and coding else body
 
-    async def _receive(self) -> bytes:
+    async def _receive_rest(self, body: bytes) -> bytes:
         stream = self._request.content
-        body = stream.read_nowait()
-        self._reserve(len(body), len(body))
-        if stream.at_eof():
-            return body
         now = asyncio.get_running_loop().time
         received = io.BytesIO()
         received.write(body)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -22,6 +22,7 @@ from ..part import Part
 from ..queue import Receipt
 from ..refusal import Refusal
 from . import auth
+from .accepted import accepted, headers_of
 from .bodies import STALL_SECONDS, Body, Buffers, content_coding
 from .problems import NO_STORE, problem
 from .schemes import Signed, scheme_of
@@ -43,16 +44,16 @@ class IntakeApi:
         self._buffers = buffers
         self._descriptors = descriptors
         self._refusals = refusals
-        self._in_progress = Counter[str]()
+        self._in_progress = defaultdict[str, int](int)
+
+    def shortcut(self, request: web.Request) -> Awaitable[web.StreamResponse] | None:
+        """The handling of a post that plainly names a flow, and so has no need of the router."""
+        before, _, name = request.raw_path.partition("?")[0].partition("/flows/")
+        plain = request.method == "POST" and not before and "Expect" not in request.headers
+        return self._post(name, request) if plain and name in self._flows else None
 
     async def post(self, request: web.Request) -> web.StreamResponse:
-        name = request.match_info["name"]
-        try:
-            return await self._post(self._inlet(name), request)
-        except (Refusal, StoreUnavailable) as error:
-            if name in self._flows:
-                self._refusals.note(name, error if isinstance(error, Refusal) else NO_STORE)
-            raise
+        return await self._post(request.match_info["name"], request)
 
     async def get(self, request: web.Request) -> web.Response:
         """A sender's check that the URL is meant for it."""
@@ -76,29 +77,35 @@ class IntakeApi:
             raise Refusal(403, "This flow has no token, so only other flows can give it messages.")
         return inlet
 
-    async def _post(self, inlet: Inlet, request: web.Request) -> web.StreamResponse:
-        flow = inlet.flow
-        if flow.verify == "slack" and await _only_checks_tls(request):
-            return _plain("")
-        auth.precheck(flow, request.headers, request.query if flow.token_query else {})
-        if self._in_progress[inlet.name] > self._descriptors.for_senders * 3 // 4:
-            self._refusals.note(inlet.name, _BUSY)
-            busy = problem(_BUSY)
-            busy.force_close()  # the other connections are for the other flows
-            return busy
-        self._in_progress[inlet.name] += 1
+    async def _post(self, name: str, request: web.Request) -> web.StreamResponse:
         try:
-            with Body(self._buffers, request, flow.max_body, inlet.executor) as body:
-                try:
+            flow = (inlet := self._inlet(name)).flow
+            if flow.verify == "slack" and await _only_checks_tls(request):
+                return _plain("")
+            auth.precheck(flow, request.headers, request.query if flow.token_query else {})
+            if self._in_progress[name] > self._descriptors.for_senders * 3 // 4:
+                self._refusals.note(name, _BUSY)
+                busy = problem(_BUSY)
+                busy.force_close()  # the other connections are for the other flows
+                return busy
+            self._in_progress[name] += 1
+            try:
+                with Body(self._buffers, request, flow.max_body, inlet.executor) as body:
                     receipt = await self._intake.accept(inlet, await _read(inlet, request, body))
-                except _Challenge as challenge:
-                    return _plain(*challenge.args)
-            if respond := flow.respond or (flow.secret and scheme_of(flow).respond):
-                headers = {"Content-Type": respond.content_type}
-                return web.Response(status=respond.status, text=respond.body, headers=headers)
-            return await _answer(inlet, request, receipt)
-        finally:
-            self._in_progress[inlet.name] -= 1
+                if respond := flow.respond or (flow.secret and scheme_of(flow).respond):
+                    headers = {"Content-Type": respond.content_type}
+                    return web.Response(status=respond.status, text=respond.body, headers=headers)
+                if len(receipt.ids) + len(receipt.skipped) == 1:
+                    return accepted(request, answer(receipt), receipt.repeated)
+                return await _long_answer(inlet, request, receipt)
+            finally:
+                self._in_progress[name] -= 1
+        except _Challenge as challenge:
+            return _plain(*challenge.args)
+        except (Refusal, StoreUnavailable) as error:
+            if name in self._flows:
+                self._refusals.note(name, error if isinstance(error, Refusal) else NO_STORE)
+            raise
 
 
 class _Challenge(Exception):
@@ -106,17 +113,17 @@ class _Challenge(Exception):
 
 
 async def _read(inlet: Inlet, request: web.Request, reader: Body) -> Request:
-    body, key = await reader.read(), None
+    body, key, sent = await reader.read(), None, request.headers
     if inlet.flow.secret:
-        signed = Signed(request.headers, body, request.raw_path)
+        signed = Signed(sent, body, request.raw_path)
         verify = partial(auth.verify_signature, inlet.flow, signed)
         key, challenge = await inlet.executor.now_or_in_thread(verify, len(body))
         if challenge is not None:
             raise _Challenge(challenge)
-    content_type = request.headers.get("Content-Type") or "application/octet-stream"
-    if "Content-Encoding" in request.headers and (charset := content_coding(request)[1]):
+    content_type = sent.get("Content-Type") or "application/octet-stream"
+    if "Content-Encoding" in sent and (charset := content_coding(request)[1]):
         content_type += "" if media.charset_of(content_type) else f"; charset={charset}"
-    key = key or request.headers.get("Idempotency-Key")
+    key = key or sent.get("Idempotency-Key")
     headers, query = _visible(inlet.flow, request) if inlet.shaper.reads_fields else ({}, {})
     return Request(body, content_type, headers, query, key)
 
@@ -148,17 +155,13 @@ def _plain(text: str) -> web.Response:
     return web.Response(text=text, headers=headers)
 
 
-async def _answer(inlet: Inlet, request: web.Request, receipt: Receipt) -> web.StreamResponse:
-    headers = {"Content-Type": "application/json"}
-    if receipt.repeated:
-        headers["Idempotent-Replayed"] = "true"
+async def _long_answer(inlet: Inlet, request: web.Request, receipt: Receipt) -> web.StreamResponse:
     count = len(receipt.ids) + len(receipt.skipped)
-    if count == 1:
-        return web.Response(status=202, body=answer(receipt), headers=headers)
     if count <= ENTRIES_IN_A_CHUNK:
         body = await inlet.executor.now_or_in_thread(partial(answer, receipt), count * ENTRY_BYTES)
-        return web.Response(status=202, body=body, headers=headers)
-    response, rest = web.StreamResponse(status=202, headers=headers), chunks(receipt)
+        return accepted(request, body, receipt.repeated)
+    response = web.StreamResponse(status=202, headers=headers_of(receipt.repeated))
+    rest = chunks(receipt)
     with suppress(ConnectionError):
         await response.prepare(request)
         while chunk := await inlet.executor.in_thread(partial(next, rest, b"")):

@@ -42,10 +42,16 @@ class Descriptors:
         self.senders: set[socket.socket] = set()  # the connections that are being served
         self.for_deliveries = 0
         self._own = 0
+        self.look()
 
     @property
     def for_senders(self) -> int:
-        return self._room() - self.for_deliveries
+        return self._room - self.for_deliveries
+
+    def look(self) -> None:
+        """The limit can be changed from outside while the relay runs."""
+        most = limit()
+        self._room = max(most - self._own - _SPARE, most // 4)
 
     def open_for_a_sender(self, address: tuple[Any, ...]) -> socket.socket:
         """A proxy's connection to its upstream counts as its caller's does."""
@@ -56,8 +62,5 @@ class Descriptors:
         with suppress(OSError):
             others = len(self.senders) + delivering
             self._own = max(self._own, len(os.listdir("/dev/fd")) - others)
-        self.for_deliveries = min(2 * concurrency, self._room() * 2 // 3)
-
-    def _room(self) -> int:
-        most = limit()
-        return max(most - self._own - _SPARE, most // 4)
+        self.look()
+        self.for_deliveries = min(2 * concurrency, self._room * 2 // 3)

@@ -16,27 +16,15 @@ ENTRIES_IN_A_CHUNK = 500
 
 def entries(receipt: Receipt) -> Iterator[str]:
     """One JSON object for each part, in document order."""
-    arrived_at, expires_at = _time(receipt.arrived_at), _time(receipt.expires_at)
     at, skipped = -1, set(receipt.skipped)
     for position in range(len(receipt.ids) + len(skipped)):
-        id, state, expires, eta, flow = None, "skipped", "null", "null", ""
-        if position not in skipped:
-            at += 1
-            id, state = receipt.ids[at], receipt.states[at]
-            if state in WAITING:
-                expires = _time(receipt.expiries[at]) if receipt.expiries else expires_at
-                eta = _time(receipt.etas[at])
-            if receipt.flows:
-                flow = f', "flow": {json.dumps(receipt.flows[at])}'
-        quoted = f'"{id}"' if id else "null"
-        yield (
-            f'{{"id": {quoted}, "state": "{state}", "arrived_at": {arrived_at}, '
-            f'"expires_at": {expires}, "eta": {eta}{flow}}}'
-        )
+        yield _entry(receipt, None if position in skipped else (at := at + 1))
 
 
 def answer(receipt: Receipt) -> bytes:
-    return f'{{"messages": [{", ".join(entries(receipt))}]}}'.encode()
+    alone = len(receipt.ids) == 1 and not receipt.skipped
+    text = _entry(receipt, 0) if alone else ", ".join(entries(receipt))
+    return f'{{"messages": [{text}]}}'.encode()
 
 
 def chunks(receipt: Receipt) -> Iterator[bytes]:
@@ -46,6 +34,22 @@ def chunks(receipt: Receipt) -> Iterator[bytes]:
         yield f"{before}{some}".encode()
         before = ", "
     yield b"]}"
+
+
+def _entry(receipt: Receipt, at: int | None) -> str:
+    id, state, expires, eta, flow = None, "skipped", "null", "null", ""
+    if at is not None:
+        id, state = receipt.ids[at], receipt.states[at]
+        if state in WAITING:
+            expires = _time(receipt.expiries[at] if receipt.expiries else receipt.expires_at)
+            eta = _time(receipt.etas[at])
+        if receipt.flows:
+            flow = f', "flow": {json.dumps(receipt.flows[at])}'
+    quoted = f'"{id}"' if id else "null"
+    return (
+        f'{{"id": {quoted}, "state": "{state}", "arrived_at": {_time(receipt.arrived_at)}, '
+        f'"expires_at": {expires}, "eta": {eta}{flow}}}'
+    )
 
 
 @lru_cache(maxsize=64)

@@ -120,7 +120,7 @@ class Relay:
         admin.mount(admin_app)
 
         # A relay that cannot have its addresses must not install or uninstall anything.
-        self.url = self.admin_url = await ports.bind(app, config.listen)
+        self.url = self.admin_url = await ports.bind(app, config.listen, posts.shortcut)
         if config.admin_listen:
             self.admin_url = await ports.bind(admin_app, config.admin_listen)
         for name, proxy in config.proxies.items():

@@ -81,6 +81,7 @@ class Listener:
         self._loop.call_later(seconds, self._watch, listening)
 
     def _accept(self, listening: socket.socket) -> None:
+        self._room.look()
         senders, most = self._room.senders, self._room.for_senders
         for _ in range(_ACCEPTS_AT_ONCE):
             full, now = len(senders) >= most, time.monotonic()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
@@ -22,6 +22,8 @@ from ..config import Address
 from ..insulation.descriptors import Descriptors
 from ..refusal import Refusal
 from .listener import Listener
+
+Shortcut = Callable[[web.Request], Awaitable[web.StreamResponse] | None]
 
 
 class Ports:
@@ -41,8 +43,13 @@ class Ports:
         self._requests = 0
         self._stopping = False
 
-    async def bind(self, app: web.Application, address: Address) -> str:
-        """Returns its URL. Nothing is accepted before `start`."""
+    async def bind(
+        self, app: web.Application, address: Address, shortcut: Shortcut | None = None
+    ) -> str:
+        """Returns its URL. Nothing is accepted before `start`.
+
+        `shortcut` is asked about each request before the app's router is.
+        """
         runner = web.AppRunner(
             app,
             access_log=None,
@@ -55,7 +62,9 @@ class Ports:
         assert runner.server
         self.hang_ups.follow(runner.server)
         # A middleware would do, but aiohttp then runs one of its own too.
-        runner.server.request_handler = partial(self._handle, runner.server.request_handler)
+        runner.server.request_handler = partial(
+            self._handle, runner.server.request_handler, shortcut
+        )
         listener = Listener(runner.server, self._tls, self._descriptors)
         self._undo.callback(listener.close)
         self._listeners.append(listener)
@@ -78,14 +87,16 @@ class Ports:
                     stop_waiting()
                     await asyncio.sleep(0.01)
 
-    async def _handle(self, app: Handler, request: Any) -> web.StreamResponse:
+    async def _handle(
+        self, app: Handler, shortcut: Shortcut | None, request: Any
+    ) -> web.StreamResponse:
         if self._stopping:
             response = problem(Refusal(503, STOPPING, 1))
             response.force_close()
             return response
         self._requests += 1
         try:
-            return await app(request)
+            return await ((shortcut and shortcut(request)) or app(request))
         except (Refusal, StoreUnavailable) as error:
             # Its frames hold the body in a cycle, which would keep it in memory until a collection.
             error.__traceback__ = None
