@@ -28,6 +28,10 @@ class Handling(NamedTuple):
     subject: str = ""  # a newer part with this value supersedes it
     fingerprint: str = ""  # a later part with this value is its duplicate
 
+    def __reduce__(self) -> str | tuple[type, tuple[object, ...]]:
+        """PLAIN is still itself when it comes back from a worker process."""
+        return "PLAIN" if self is PLAIN else (Handling, tuple(self))
+
 
 PLAIN = Handling()
 

@@ -25,7 +25,7 @@ class Ended(NamedTuple):
 def record(transaction: Transaction, endings: Sequence[Ended]) -> list[News]:
     """Returns what to log once the commit has succeeded."""
     news: list[News] = []
-    recovered = set()
+    recovered, delivered = set(), []
     transaction.reopen([claim for ended in endings for claim in ended.claims])
     for all_claims, result, rules in endings:
         if not (claims := list(filter(transaction.is_open, all_claims))):
@@ -41,10 +41,14 @@ def record(transaction: Transaction, endings: Sequence[Ended]) -> list[News]:
                 if before.flow and before.flow.stopped and not (after.flow and after.flow.stopped):
                     recovered.add(first.flow)
         for end in ends:
+            if end.outcome == "delivered":  # which changes nothing that a decision rests on
+                delivered.append(end)
+                continue
             transaction.end(end)
             if end.outcome == "dead":
                 about: dict[str, object] = {"flow": end.claim.flow, "id": end.claim.id}
                 news.append((logging.WARNING, f"A message is dead. {end.reason}", about))
+    transaction.end(*delivered)
     for flow in recovered:
         transaction.probe_now(flow)  # the keys that stopped with it
     return news

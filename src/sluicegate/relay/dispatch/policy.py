@@ -44,10 +44,14 @@ def decide(
     claims: Sequence[Claim], result: Result, troubles: Troubles, rules: Rules, now: float
 ) -> Decision:
     first, advice = claims[0], result.advice
+    reply = result.whole and Reply(result.status, *result.whole)
+    batched = rules.batches or len(claims) > 1
     if advice.verdict == "delivered" or advice.partial:
         if troubles.flow or troubles.key:
             troubles = breaker.recovered(troubles, first)
-        ends = [_accepted(claim, result, rules) for claim in claims]
+        if advice.verdict == "delivered":
+            return Decision(_delivered(claims, result, reply, batched), troubles)
+        ends = [_partly_accepted(claim, result, rules) for claim in claims]
     elif result.unfit and len(claims) > 1:
         return Decision(_halved([ClaimEnd(claim, "front") for claim in claims]), troubles)
     else:
@@ -64,21 +68,33 @@ def decide(
             )
         if halve:
             ends = _halved(ends)
-    if rules.batches or len(ends) > 1:
+    if batched:
         delay = ends[0].delay  # they are retried together
         ends = [end._replace(member=(at, len(ends)), delay=delay) for at, end in enumerate(ends)]
-    if result.whole:
-        reply = Reply(result.status, *result.whole)
+    if reply:
         ends = [end._replace(whole_reply=reply) for end in ends]
     return Decision(ends, troubles)
 
 
-def _accepted(claim: Claim, result: Result, rules: Rules) -> ClaimEnd:
-    """The destination took all of the request, or some of it."""
+def _delivered(
+    claims: Sequence[Claim], result: Result, reply: Reply | None, batched: bool
+) -> list[ClaimEnd]:
+    said = "delivered", result.status, result.reply
+    return [
+        ClaimEnd(
+            claim,
+            "delivered",
+            *said,
+            whole_reply=reply,
+            member=(at, len(claims)) if batched else None,
+        )
+        for at, claim in enumerate(claims)
+    ]
+
+
+def _partly_accepted(claim: Claim, result: Result, rules: Rules) -> ClaimEnd:
     verdict = result.advice.verdict
     end = ClaimEnd(claim, "delivered", verdict, result.status, result.reply)
-    if verdict == "delivered":
-        return end
     reached = sorted({*claim.notes.reached, *result.reached})
     end = end._replace(failed=True, notes=claim.notes._replace(partial=True, reached=reached))
     if verdict == "dead":

@@ -45,38 +45,57 @@ def enqueue(transaction: Transaction, group: Sequence[Prepared]) -> list[Answer]
     by_flow = sorted(group, key=lambda each: each.submission.flow)
     for likeness, alike in groupby(by_flow, _likeness):
         some = list(alike)
-        together = _take_together(enqueuer, some) if likeness and len(some) > 1 else []
-        each_alone = (_answer(enqueuer, prepared) for prepared in some)
-        answers.update(zip(map(id, some), together or each_alone, strict=True))
+        if likeness and len(some) > 1:
+            answers |= _take_together(enqueuer, some)
+        answers |= {id(one): _answer(enqueuer, one) for one in some if id(one) not in answers}
     return [answers[id(prepared)] for prepared in group]
 
 
 def _likeness(prepared: Prepared) -> object:
     """None for a request whose answer may depend on whether it is taken alone."""
-    if prepared.branches or prepared.submission.idempotency_key is not None:
+    if prepared.branches:
         return None
     for part in prepared.submission.parts:
-        if part.handling is not PLAIN:
+        if part.handling is not PLAIN and part.handling._replace(fingerprint="") != PLAIN:
             return None
     return prepared.inlet, id(prepared.statuses)
 
 
-def _take_together(enqueuer: Enqueuer, some: Sequence[Prepared]) -> list[Answer]:
-    """As one request, which is quicker. If that is refused, nothing is taken or answered."""
-    first, parts = some[0], [part for each in some for part in each.submission.parts]
-    whole = Prepared(first.inlet, Submission(first.inlet.name, parts), statuses=first.statuses)
+def _take_together(enqueuer: Enqueuer, some: Sequence[Prepared]) -> dict[int, Answer]:
+    """As one request, which is quicker. If that is refused, nothing is taken or answered.
+
+    It leaves out each that repeats an idempotency key. The answers are by `id`.
+    """
     try:
-        taken = _take(enqueuer, whole)
+        if len(new := _without_repeats(enqueuer, some)) < 2:
+            return {}
+        first, parts = new[0], [part for each in new for part in each.submission.parts]
+        keys = sum(each.submission.idempotency_key is not None for each in new)
+        whole = Submission(first.inlet.name, parts, merged_keys=keys)
+        taken = _take(enqueuer, Prepared(first.inlet, whole, statuses=first.statuses))
     except (NotInstalled, Full, Refusal):
-        return []
-    receipts, end, times = list[Answer](), 0, (taken.arrived_at, taken.expires_at)
-    for each in some:
-        own = slice(end, end := end + len(each.submission.parts))
-        skipped = each.submission.skipped
-        receipts.append(
-            Receipt(taken.ids[own], taken.states[own], taken.etas[own], skipped, *times)
+        return {}
+    receipts, end, times = dict[int, Answer](), 0, (taken.arrived_at, taken.expires_at)
+    for each in new:
+        submission = each.submission
+        own = slice(end, end := end + len(submission.parts))
+        receipts[id(each)] = receipt = Receipt(
+            taken.ids[own], taken.states[own], taken.etas[own], submission.skipped, *times
         )
+        if submission.idempotency_key is not None:
+            enqueuer.remember(submission, receipt)
     return receipts
+
+
+def _without_repeats(enqueuer: Enqueuer, some: Sequence[Prepared]) -> list[Prepared]:
+    new, keys = [], set[str]()
+    for each in some:
+        if (key := each.submission.idempotency_key) is not None:
+            if key in keys or enqueuer.repeat(each.submission):
+                continue
+            keys.add(key)
+        new.append(each)
+    return new
 
 
 def _answer(enqueuer: Enqueuer, prepared: Prepared) -> Answer:

@@ -207,7 +207,7 @@ def hand_to(work: UnitOfWork, flow: FlowRow, holder: str | None, claims: OpenCla
         for message in lost:
             notes = decode_notes(message.notes)._replace(unsure_at=work.now / SECOND)
             if message.place < flow.tally.purged:
-                work.move(flow, message, "cancelled", PURGED)
+                work.move(flow, [message], "cancelled", PURGED)
             else:
-                work.move(flow, message, "queued", notes=encode_notes(notes))
+                work.move(flow, [message], "queued", notes=encode_notes(notes))
         flow.revision += 1

@@ -101,7 +101,7 @@ class Queue:
         claims = self._leases.claims
         with self._session.turn_to_write():
             try:
-                with self._session.work(flows, durable) as work:
+                with self._session.routine(flows, durable) as work:
                     transaction = Transaction(work, self._relay, self._leases.led, budget)
                     yield transaction
             except BaseException:

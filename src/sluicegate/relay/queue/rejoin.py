@@ -49,6 +49,6 @@ def _join(
     flow.read_lines(work.db, (message.key for message, _ in joining))
     for place, (message, columns) in enumerate(joining, flow.tally.tail):
         due = BEHIND if message.subject in in_flight else 0
-        work.move(flow, message, "queued", due=due, place=place, **columns)
+        work.move(flow, [message], "queued", due=due, place=place, **columns)
     flow.tally.tail += len(joining)
     work.save_messages()

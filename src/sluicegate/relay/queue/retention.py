@@ -43,8 +43,7 @@ def sweep(work: UnitOfWork, flow: FlowRow) -> None:
     release_scheduled(work, flow)
     work.move_all(flow, oldest(db, flow, "queued", until=now), "expired", EXPIRED)
     for state in FINAL:
-        for message in oldest(db, flow, state, until=now - keep):
-            work.erase(flow, message)
+        work.erase(flow, oldest(db, flow, state, until=now - keep))
     work.save_messages()
     _erase_receipts(db, flow, _receipts(db, flow, now - receipt_lifetime(flow)))
     sql = "SELECT arrived FROM queue_receipts WHERE flow = ? ORDER BY arrived LIMIT 1"
@@ -75,8 +74,7 @@ def make_room(work: UnitOfWork, flow: FlowRow, target: int) -> None:
     for state in GIVE_WAY:
         limit = 1
         while tally.bytes > target and (found := oldest(work.db, flow, state, limit=limit)):
-            for message in found[: enough([m.bytes for m in found], tally.bytes - target)]:
-                work.erase(flow, message)
+            work.erase(flow, found[: enough([m.bytes for m in found], tally.bytes - target)])
             work.save_messages()
             limit = min(CHUNK, limit * 8)
 

@@ -198,6 +198,7 @@ class Submission:
     skipped: Sequence[int] = ()
     idempotency_key: str | None = None
     passed_on: bool = False  # its parts go to other flows, and this one keeps none
+    merged_keys: int = 0  # the idempotency keys among the requests that it stands for, if several
 
 
 @dataclass

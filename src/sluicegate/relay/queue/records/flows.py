@@ -63,6 +63,7 @@ class Tally:
     purged: int = 0  # no message before this place may be sent
     turn: int = 0
     written: int = 0
+    edition: int = 0  # rises with every change to its lines or messages
     next_join: int = NEVER  # no scheduled message is due before this
     trouble: Sequence[Any] | None = None
     failures: int = 0
@@ -82,7 +83,7 @@ class FlowRow:
     """A flow, and those of its lines that the transaction has read."""
 
     def __init__(self, row: Row) -> None:
-        self.stored = row
+        self.stored = self.saved = row
         self.id: int = row[0]
         self.name: str = row[1]
         self.budget: str = row[2]
@@ -95,7 +96,16 @@ class FlowRow:
         self.trouble = Trouble(*tally.trouble) if tally.trouble else None
         self.lines: dict[str, LineRow] = {}
         self.touched: dict[str, LineRow] = {}
+        self.emptied: list[LineRow] = []
         self.arrived = self.released = self.delivered = self.failed = self.refused = 0
+
+    def committed(self) -> None:
+        """Become what the next write would read."""
+        self.stored = self.saved
+        self.arrived = self.released = self.delivered = self.failed = self.refused = 0
+        while self.emptied:
+            if not (line := self.emptied.pop()).stored and self.lines.get(line.key) is line:
+                self.lines[line.key] = LineRow(line.key, Load())
 
     def row(self) -> Row:
         tally, load = self.tally, self.load
@@ -180,8 +190,12 @@ class Flows(dict[str, FlowRow]):
 
 
 def find_flows(db: Db, names: Iterable[str] | None = None, lock: bool = False) -> Flows:
+    return Flows((row[1], FlowRow(row)) for row in flow_rows(db, names, lock))
+
+
+def flow_rows(db: Db, names: Iterable[str] | None, lock: bool) -> list[Row]:
     """Locks are taken in one order, so that two writers cannot deadlock."""
     where = "" if names is None else "WHERE name = ANY(?)"
     values = [] if names is None else [[storable(name) for name in names]]
     sql = f"SELECT {FLOW_COLUMNS} FROM queue_flows {where} ORDER BY name"
-    return Flows((row[1], FlowRow(row)) for row in db.run(sql + db.for_update * lock, *values))
+    return db.run(sql + db.for_update * lock, *values)

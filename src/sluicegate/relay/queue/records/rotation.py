@@ -19,6 +19,7 @@ def save_lines(db: Db, flow: FlowRow, now: int) -> None:
         return
     tally = flow.tally
     tally.written = max(tally.written, now)
+    tally.edition += 1
     lines, flow.touched = [*flow.touched.values()], {}
     _rank_again(db, flow, [line for line in lines if line.rank_is_stale])
     resting = [
@@ -47,6 +48,8 @@ def save_lines(db: Db, flow: FlowRow, now: int) -> None:
         line.counted, line.stored = counted, counted or line.trouble is not None
         if line.stored:
             new.append(line.row(flow.id))
+        else:
+            flow.emptied.append(line)
         if len(new) == CHUNK:
             db.insert("queue_lines", LINE_COLUMNS, new)
             new = []
@@ -57,7 +60,7 @@ def wake(db: Db, flow: FlowRow, now: int) -> None:
     """Make due every line that waits only for a permit, or for its batch to fill."""
     save_lines(db, flow, now)
     flow.lines.clear()
-    flow.tally.turn += 1  # whatever changes a flow's lines changes its row: see `rehearse`
+    flow.tally.edition += 1
     if flow.tally.lines:
         ready_at = "CASE WHEN gather_until > 0 THEN blocked_until ELSE ready_at END"
         db.run(
@@ -81,6 +84,7 @@ def follow_clock_back(db: Db, flow: FlowRow, now: int) -> None:
     )
     if trouble := flow.trouble:
         flow.trouble = trouble._replace(probe_at=trouble.probe_at - step / SECOND)
+    flow.lines.clear()
     flow.tally.written = now
     flow.revision += 1
 

@@ -11,6 +11,7 @@ from ....errors import StoreUnavailable
 from ..engines.base import Db, Engine
 from .codec import micros
 from .flows import FlowRow, find_flows
+from .recent import Recent
 from .unit_of_work import UnitOfWork
 
 WRITER_WAIT_SECONDS = 10.0
@@ -21,6 +22,7 @@ class Session:
         self.engine = engine
         self._clock = clock
         self._writing = threading.RLock()
+        self._recent = Recent()
 
     def now(self, db: Db) -> int:
         return micros(self._clock.now()) if self._clock else db.now()
@@ -49,6 +51,16 @@ class Session:
             work = UnitOfWork(db, flows, self.now(db))
             yield work
             work.save()
+
+    @contextmanager
+    def routine(self, names: Iterable[str], durable: bool) -> Iterator[UnitOfWork]:
+        """Like `work`, but it goes on from the last one. It must be the turn to write already."""
+        with self.engine.write(durable) as db:
+            flows, at_hand = self._recent.lock(db, names)
+            work = UnitOfWork(db, flows, self.now(db), at_hand)
+            yield work
+            work.save()
+        self._recent.keep(flows, work.at_hand)
 
     @contextmanager
     def command(self, flow: str | None = None) -> Iterator[UnitOfWork]:

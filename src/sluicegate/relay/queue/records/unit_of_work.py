@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import groupby
 from operator import attrgetter
@@ -14,6 +14,7 @@ from . import callbacks, rotation
 from .codec import SECOND, TRAFFIC_SECONDS, decode_cost, micros
 from .flows import FlowRow, Flows
 from .messages import BEHIND, MessageRow, find_messages
+from .recent import AtHand
 
 GIVE_WAY: tuple[State, ...] = ("delivered", "halted", "cancelled", "superseded")
 PURGED = "It was cancelled by command."
@@ -22,8 +23,15 @@ OUTDATED = "A newer message came while this one was being sent, or after it had 
 
 _ADDED_TO = ("bytes", "claims", "attempts", "failures")
 _LIKENESS, _BYTES = attrgetter("key", "cost", "rank", "state", "due"), attrgetter("bytes")
+_SUCCESSION = attrgetter("outdated", "subject")
 _MOVED = ("state", "reason", "due", "bytes")
-_TRAFFIC = ("arrived", "released", "delivered", "failed", "refused")
+_SAVE_TRAFFIC = (
+    "INSERT INTO queue_traffic AS t VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+    " ON CONFLICT (flow, slot) DO UPDATE SET second = excluded.second, "
+) + ", ".join(
+    f"{name} = excluded.{name} + CASE WHEN t.second = excluded.second THEN t.{name} ELSE 0 END"
+    for name in ("arrived", "released", "delivered", "failed", "refused")
+)
 
 
 class UnitOfWork:
@@ -32,10 +40,11 @@ class UnitOfWork:
     Between two saves, a message may be changed only once.
     """
 
-    def __init__(self, db: Db, flows: Flows, now: int) -> None:
+    def __init__(self, db: Db, flows: Flows, now: int, at_hand: Mapping[str, AtHand] = {}) -> None:
         self.db = db
         self.flows = flows
         self.now = now
+        self.at_hand = defaultdict(AtHand, at_hand)
         self._inserts: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
         self._updates: defaultdict[tuple[tuple[str, ...], Row], list[int]] = defaultdict(list)
         self._erased: list[int] = []
@@ -43,68 +52,64 @@ class UnitOfWork:
         self._outdated_ends: list[tuple[FlowRow, MessageRow, State]] = []
         for flow in flows.values():
             if flow.stepped_back(now):
+                self.at_hand[flow.name] = AtHand()
                 rotation.follow_clock_back(db, flow, now)
 
     def tally_new(self, flow: FlowRow, messages: Sequence[MessageRow]) -> None:
         """Count messages into their states. Their lines must have been read."""
-        for _, run in groupby(messages, _LIKENESS):
-            first = (alike := list(run))[0]
-            self._tally(flow, first, first.state, first.due, len(alike), sum(map(_BYTES, alike)))
+        for first, count, size in _runs(messages):
+            self._tally(flow, first, first.state, first.due, count, size)
 
     def move(
         self,
         flow: FlowRow,
-        message: MessageRow,
+        messages: Sequence[MessageRow],
         state: State,
         reason: str | None = None,
         *,
         due: int = 0,
         grown: int = 0,
-        end: ClaimEnd | None = None,
+        ends: Mapping[int, ClaimEnd] = {},
         **columns: object,
     ) -> None:
-        if message.outdated:
-            if state == "queued":
-                state, reason, due, columns = "superseded", OUTDATED, 0, {}
-            if message.state == "sending":
-                self._outdated_ends.append((flow, message, state))
-        if state in FINAL:
-            said = flow.settings
-            flow.count(state)
-            target = None
-            if state in REPLAYABLE:
-                target, flow.tally.losses[state] = said.on_dead, (self.now / SECOND, reason)
-            if target := said.on_delivered if state == "delivered" else target:
-                self._outcomes.append(callbacks.Outcome(flow, target, message, state, reason, end))
-            flow.sweep_by(self.now + micros(said.keep))
-            if not said.keep:
-                self.erase(flow, message)
-                return
-            columns["until"] = self.now
-            if message.subject and (message.outdated or state not in REPLAYABLE):
-                columns["subject"] = None
-        elif state == "queued":
-            flow.sweep_by(message.expires)
-        self._tally(flow, message, message.state, message.due, -1, -message.bytes)
-        self._tally(flow, message, state, due, 1, message.bytes + grown)
-        names, values = (*_MOVED, *columns), (state, reason, due, grown, *columns.values())
-        self._updates[names, values].append(message.seq)
+        """The same change to each. Their lines must have been read. `ends` is by `seq`."""
+        for (outdated, subject), run in groupby(messages, _SUCCESSION):
+            some, to, why, at, changes = list(run), state, reason, due, dict(columns)
+            if outdated:
+                if state == "queued":
+                    to, why, at, changes = "superseded", OUTDATED, 0, {}
+                self._outdated_ends += [(flow, m, to) for m in some if m.state == "sending"]
+            if to in FINAL:
+                self._finish(flow, some, to, why, ends)
+                if not flow.settings.keep:
+                    self.erase(flow, some)
+                    continue
+                changes["until"] = self.now
+                if subject and (outdated or to not in REPLAYABLE):
+                    changes["subject"] = None
+            elif to == "queued":
+                flow.sweep_by(min(message.expires for message in some))
+            for first, count, size in _runs(some):
+                self._tally(flow, first, first.state, first.due, -count, -size)
+                self._tally(flow, first, to, at, count, size + count * grown)
+            names, values = (*_MOVED, *changes), (to, why, at, grown, *changes.values())
+            self._updates[names, values] += self._changed(flow, some)
 
     def move_all(
         self, flow: FlowRow, messages: Sequence[MessageRow], state: State, reason: str | None = None
     ) -> None:
         flow.read_lines(self.db, (message.key for message in messages))
-        for message in messages:
-            self.move(flow, message, state, reason)
+        self.move(flow, messages, state, reason)
         self.save_messages()
 
-    def update(self, message: MessageRow, **columns: object) -> None:
+    def update(self, flow: FlowRow, message: MessageRow, **columns: object) -> None:
         """For what no tally counts. A value for one of the counting columns is added to it."""
-        self._updates[(*columns,), (*columns.values(),)].append(message.seq)
+        self._updates[(*columns,), (*columns.values(),)] += self._changed(flow, [message])
 
-    def erase(self, flow: FlowRow, message: MessageRow) -> None:
-        self._tally(flow, message, message.state, message.due, -1, -message.bytes)
-        self._erased.append(message.seq)
+    def erase(self, flow: FlowRow, messages: Sequence[MessageRow]) -> None:
+        for first, count, size in _runs(messages):
+            self._tally(flow, first, first.state, first.due, -count, -size)
+        self._erased += self._changed(flow, messages)
 
     def new_rows(self, table: str, columns: str) -> list[Row]:
         """What is added to this list is inserted at the next save."""
@@ -148,15 +153,40 @@ class UnitOfWork:
             self.save_lines(flow)
             if flow.arrived or flow.released or flow.delivered or flow.failed or flow.refused:
                 self._save_traffic(flow)
-            if (row := flow.row()) != flow.stored:
+            flow.saved = flow.row()
+            if flow.saved != flow.stored:
                 self.db.run(
                     "UPDATE queue_flows SET budget = ?, holder = ?, revision = ?, sweep_at = ?,"
                     " settings = ?, tally = ? WHERE id = ?",
-                    *row[2:],
+                    *flow.saved[2:],
                     flow.id,
                 )
         if any(flow.revision != flow.stored[4] for flow in self.flows.values()):
             self.db.notify()
+
+    def _changed(self, flow: FlowRow, messages: Sequence[MessageRow]) -> list[int]:
+        """Returns the `seq` of each."""
+        flow.tally.edition += len(messages)
+        self.at_hand[flow.name].forget(messages)
+        return [message.seq for message in messages]
+
+    def _finish(
+        self,
+        flow: FlowRow,
+        messages: Sequence[MessageRow],
+        state: State,
+        reason: str | None,
+        ends: Mapping[int, ClaimEnd],
+    ) -> None:
+        said, target = flow.settings, None
+        flow.count(state, len(messages))
+        if state in REPLAYABLE:
+            target, flow.tally.losses[state] = said.on_dead, (self.now / SECOND, reason)
+        if target := said.on_delivered if state == "delivered" else target:
+            self._outcomes += [
+                callbacks.Outcome(flow, target, m, state, reason, ends.get(m.seq)) for m in messages
+            ]
+        flow.sweep_by(self.now + micros(said.keep))
 
     def _tally(
         self, flow: FlowRow, message: MessageRow, state: State, due: int, count: int, size: int
@@ -191,21 +221,25 @@ class UnitOfWork:
         for newer in find_messages(self.db, where, list(ended), BEHIND):
             flow, older, state = ended[newer.subject]
             first = older if state == "superseded" else newer
-            self.move(flow, newer, "queued", place=first.place, joined=first.joined)
+            self.move(flow, [newer], "queued", place=first.place, joined=first.joined)
         self.save_messages()
 
     def _save_traffic(self, flow: FlowRow) -> None:
         flow.count("arrived", flow.arrived)
         flow.count("released", flow.released)
         second = self.now // SECOND
-        same = "CASE WHEN t.second = excluded.second THEN 1 ELSE 0 END"
-        sums = ", ".join(f"{name} = excluded.{name} + t.{name} * {same}" for name in _TRAFFIC)
         self.db.run(
-            "INSERT INTO queue_traffic AS t VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-            f" ON CONFLICT (flow, slot) DO UPDATE SET second = excluded.second, {sums}",
+            _SAVE_TRAFFIC,
             *(flow.id, second % TRAFFIC_SECONDS, second),
             *(flow.arrived, flow.released, flow.delivered, flow.failed, flow.refused),
         )
+
+
+def _runs(messages: Sequence[MessageRow]) -> Iterator[tuple[MessageRow, int, int]]:
+    """Of each run that the tallies do not tell apart: its first, its length and its bytes."""
+    for _, run in groupby(messages, _LIKENESS):
+        alike = list(run)
+        yield alike[0], len(alike), sum(map(_BYTES, alike))
 
 
 @cache

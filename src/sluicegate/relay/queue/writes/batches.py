@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from ..records.codec import decode_cost
 from ..values import Cut, Head
 
 CANDIDATE_COLUMNS = "seq, cost, coalesce(length, bytes), rank, joined, batch"
+_A_MESSAGE = {"messages": 1}
 
 
 class Candidate(NamedTuple):
@@ -29,21 +29,22 @@ class Batch:
         self.members: list[Candidate] = []
         self.closed = closed
         self._bytes = 1  # a bracket, and then one more byte for each member
-        self._measures: Counter[str] = Counter()
+        self._measures = {"messages": 0}
 
     def take(self, member: Candidate, cut: Cut, most: Mapping[str, int]) -> bool:
-        cost = decode_cost(member.cost)
-        measures = {"messages": 1} | ({} if isinstance(cost, int) else cost)
+        cost, totals = decode_cost(member.cost), self._measures
+        measures = _A_MESSAGE if isinstance(cost, int) else _A_MESSAGE | cost
         if self.members and (
             self._bytes + member.length + 1 > cut.max_bytes
-            or any(self._measures[name] + measures.get(name, 0) > n for name, n in most.items())
             or len(self.members) >= cut.size
+            or (most and any(totals.get(m, 0) + measures.get(m, 0) > n for m, n in most.items()))
         ):
             self.closed = True
             return False
         self.members.append(member)
         self._bytes += member.length + 1
-        self._measures.update(measures)
+        for name, amount in measures.items():
+            totals[name] = totals.get(name, 0) + amount
         self.closed |= len(self.members) == cut.size
         return True
 

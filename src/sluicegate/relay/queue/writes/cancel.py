@@ -17,7 +17,7 @@ def cancel(work: UnitOfWork, flow: FlowRow, messages: Sequence[MessageRow]) -> N
     for message in messages:
         if message.state == "sending":
             # Whatever ends its claim takes a place before `purged` to mean that it was cancelled.
-            work.update(message, place=-1 - message.place)
+            work.update(flow, message, place=-1 - message.place)
     work.move_all(flow, ending, "cancelled", PURGED)
     queued = [message for message in ending if message.state == "queued"]
     for message in queued:

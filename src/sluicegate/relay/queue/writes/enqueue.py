@@ -51,8 +51,9 @@ class Enqueuer:
                     subjects.add(subject_of(flow, part))
         for name, keys in self._keys.items():
             work.flows[name].find_lines(db, keys)
-        digests = list(filter(None, map(_digest, submissions)))
-        self._receipts = find_receipts(db, digests) if digests else {}
+        keyed = ((s.flow, s.idempotency_key) for s in submissions if s.idempotency_key is not None)
+        self._digests: dict[tuple[str, str | None], str] = {each: digest(*each) for each in keyed}
+        self._receipts = find_receipts(db, [*self._digests.values()]) if self._digests else {}
         sql = "SELECT digest, until, id FROM queue_seen WHERE digest = ANY(?)"
         rows = db.run(sql, list(fingerprints)) if fingerprints else []
         self._seen = {name: (until, id) for name, until, id in rows}
@@ -64,7 +65,8 @@ class Enqueuer:
     def repeat(self, submission: Submission) -> Receipt | None:
         """The first answer to its idempotency key. Raises NotInstalled."""
         self._flow(submission)
-        return self._receipts.get(_digest(submission))
+        first = self._receipts.get(self._digest(submission))
+        return first and replace(first, repeated=True)
 
     def draft(self, submission: Submission) -> Draft:
         """Good until the next `add` to the same flow. Raises NotInstalled."""
@@ -145,14 +147,14 @@ class Enqueuer:
 
     def remember(self, submission: Submission, receipt: Receipt) -> None:
         """Keep the answer for a repeat of its idempotency key, if it has one."""
-        if name := _digest(submission):
+        if name := self._digest(submission):
             flow, now = self._flow(submission), self._work.now
             text = encode(vars(receipt))
             flow.tally.bytes += (size := len(text) + ROW_BYTES)
             flow.sweep_by(now + receipt_lifetime(flow))
             rows = self._work.new_rows("queue_receipts", "digest, flow, arrived, bytes, answer")
             rows.append((name, flow.id, now, size, text))
-            self._receipts[name] = replace(receipt, repeated=True)
+            self._receipts[name] = receipt
 
     def _add_rows(
         self, flow: FlowRow, draft: Draft, etas: Sequence[float | None], start: int
@@ -183,6 +185,13 @@ class Enqueuer:
             messages.append(message[:_OF_THE_ROW] + extra)
             bodies.append((message.seq, draft.contexts[position], part.index, part.size, part.body))
         work.tally_new(flow, untallied)
+        if flow.holder == self._relay:
+            queued, parts = [m for m in untallied if m.state == "queued"], draft.submission.parts
+            work.at_hand[flow.name].add_new(queued, (parts[m.seq - draft.first] for m in queued))
+
+    def _digest(self, submission: Submission) -> str:
+        key = submission.idempotency_key
+        return "" if key is None else self._digests[submission.flow, key]
 
     def _flow(self, submission: Submission) -> FlowRow:
         flow = self._work.flows.get(submission.flow)
@@ -223,16 +232,16 @@ class Enqueuer:
         for older in self._subjects[newer.subject or ""]:
             if older.state in WAITING:
                 id = draft.ids[newer.seq - draft.first]
-                work.move(flow, older, "superseded", f"Its place was taken by {id}.")
+                work.move(flow, [older], "superseded", f"Its place was taken by {id}.")
                 if older.seq >= draft.first:
                     draft.fates[older.seq - draft.first] = "superseded"
                 if older.state == newer.state == "queued" and older.place >= flow.tally.purged:
                     newer = newer._replace(place=older.place, joined=older.joined)
             elif older.state == "sending":
-                work.update(older, outdated=1)
+                work.update(flow, older, outdated=1)
                 in_flight.append(older)
             else:
-                work.update(older, outdated=1, subject=None)
+                work.update(flow, older, outdated=1, subject=None)
         if in_flight and newer.state == "queued":
             newer = newer._replace(due=BEHIND)
         self._subjects[newer.subject or ""] = [*in_flight, newer]
@@ -265,15 +274,10 @@ def find_receipts(db: Db, digests: list[str]) -> dict[str, Receipt]:
     return {name: Receipt(**json.loads(text) | {"repeated": True}) for name, text in found}
 
 
-def _digest(submission: Submission) -> str:
-    key = submission.idempotency_key
-    return "" if key is None else digest(submission.flow, key)
-
-
 def _size(draft: Draft) -> int:
     size = sum(draft.sizes) * (not draft.submission.passed_on) + ROW_BYTES * len(draft.fingerprints)
-    if draft.submission.idempotency_key is not None:
-        size += 3 * ROW_BYTES + _RECEIPT_BYTES_A_PART * len(draft.ids)
+    if keys := draft.submission.merged_keys + (draft.submission.idempotency_key is not None):
+        size += 3 * ROW_BYTES * keys + _RECEIPT_BYTES_A_PART * len(draft.ids)
     return size
 
 

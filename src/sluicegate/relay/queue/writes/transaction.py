@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 
-from ...part import Part
 from .. import life_cycle
-from ..engines.base import Row
 from ..records import callbacks
 from ..records.codec import (
     SECOND,
-    decode_cost,
-    decode_notes,
-    encode_notes,
-    make_id,
     micros,
     storable,
 )
-from ..records.flows import FlowRow
-from ..records.messages import MessageRow, find_messages
-from ..records.unit_of_work import EXPIRED, PURGED, UnitOfWork
+from ..records.messages import MessageRow
+from ..records.unit_of_work import UnitOfWork
 from ..retention import TROUBLE_LASTS
-from ..values import Claim, ClaimEnd, Cut, Due, Head, State, Submission, Troubles
+from ..values import Claim, ClaimEnd, Cut, Due, Head, Submission, Troubles
+from . import claims
 from .enqueue import Enqueuer
 from .heads import Heads
-
-ATTEMPTS_KEPT = 20
-REPLY_BYTES = 4096
-ATTEMPT_BYTES = 48  # charged for an attempt, on top of its reply
-_ATTEMPT_COLUMNS = "seq, number, started, ended, verdict, status, reply"
 
 
 class Transaction:
@@ -73,69 +61,23 @@ class Transaction:
         With no claims, it must not be sent, so give its permit back: it has expired, been purged
         or been claimed, or the flow is paused, uninstalled or no longer led by this queue.
         """
-        messages = self._read((head.flow, seq) for head in heads for seq in head.seqs)
-        taken = [
-            self._take(head, [messages.pop(seq) for seq in head.seqs if seq in messages])
-            for head in heads
-        ]
-        self._work.save_messages()
-        sql = "SELECT seq, context, part_index, part_size, body FROM queue_parts WHERE seq = ANY(?)"
-        seqs = [message.seq for members in taken for message in members]
-        parts = {row[0]: row for row in self._db.run(sql, seqs)} if seqs else {}
-        contexts = {text: json.loads(text) for text in {row[1] for row in parts.values()}}
+        claimed = claims.claim(self._work, heads, self._relay, self._led)
+        self.opened += chain.from_iterable(claimed)
+        return claimed
 
-        def claim(flow: str, it: MessageRow) -> Claim:
-            _, context, index, size, body = parts[it.seq]
-            content_type, headers, query = contexts[context]
-            part = Part(
-                body, content_type, headers, query, index, size, it.key, decode_cost(it.cost)
-            )
-            id, notes = make_id(it.seq, it.token), decode_notes(it.notes)
-            known = self._work.flows[flow].tally.failures
-            self.opened.append(
-                Claim(id, flow, part, it.failures, self.now, it.seq, it.claims + 1, notes, known)
-            )
-            return self.opened[-1]
-
-        return [
-            [claim(h.flow, m) for m in members] for h, members in zip(heads, taken, strict=True)
-        ]
-
-    def reopen(self, claims: Sequence[Claim]) -> None:
+    def reopen(self, these: Sequence[Claim]) -> None:
         """Read what it takes to `end` these. They are over, whether or not that is called."""
-        self.ended += claims
-        found = self._read((claim.flow, claim.seq) for claim in claims).values()
-        self._sending = {(m.seq, m.claims): m for m in found if m.state == "sending"}
+        self.ended += these
+        self._sending = claims.still_sending(self._work, these)
 
     def is_open(self, claim: Claim) -> bool:
         """False if it was taken back, or ended by a commit that seemed to fail."""
         return (claim.seq, claim.number) in self._sending
 
-    def end(self, end: ClaimEnd) -> None:
+    def end(self, *ends: ClaimEnd) -> None:
         """One that is not open is ignored, so repeating after a fault is safe."""
-        if not (message := self._sending.pop((end.claim.seq, end.claim.number), None)):
-            return
-        flow, now = self._work.flows[end.claim.flow], self._work.now
-        state: State
-        reason, due, grown = None, 0, 0
-        if end.outcome == "delivered" or end.outcome == "dead":
-            state, reason = end.outcome, end.reason and storable(end.reason)
-        elif message.place < flow.tally.purged:
-            state, reason = "cancelled", PURGED
-        elif end.outcome == "retry" and not flow.settings.ordered:
-            state, due = "queued", max(now + micros(end.delay), 1)
-        else:
-            state, line = "queued", flow.lines[message.key]
-            line.blocked_until = max(line.blocked_until, now + micros(end.delay))
-            line.fresh_next = 1
-        columns: dict[str, Any] = {"failures": 1} if end.failed else {}
-        if end.notes is not None:
-            columns["notes"] = encode_notes(end.notes)
-        if end.batch is not None:
-            columns["batch"] = end.batch
-        if end.verdict is not None:
-            columns["attempts"], grown = 1, self._note_attempt(flow, message, end)
-        self._work.move(flow, message, state, reason, due=due, grown=grown, end=end, **columns)
+        messages = [self._sending.pop((end.claim.seq, end.claim.number), None) for end in ends]
+        claims.end(self._work, [(e, m) for e, m in zip(ends, messages, strict=True) if m])
 
     def troubles(self, claim: Claim) -> Troubles:
         flow = self._work.flows[claim.flow]
@@ -184,55 +126,3 @@ class Transaction:
     ) -> None:
         until = self._work.now + micros(seconds)
         callbacks.put_off(self._db, self._work.flows[flow], numbers, until, storable(error))
-
-    def _read(self, wanted: Iterable[tuple[str, int]]) -> dict[int, MessageRow]:
-        """These messages, each named by its flow and `seq`, and their lines."""
-        if not (flow_of := {seq: flow for flow, seq in wanted}):
-            return {}
-        self._work.save_messages()
-        found = find_messages(self._db, "seq = ANY(?)", list(flow_of))
-        for name in set(flow_of.values()):
-            keys = (message.key for message in found if flow_of[message.seq] == name)
-            self._work.flows[name].read_lines(self._db, keys)
-        return {message.seq: message for message in found}
-
-    def _take(self, head: Head, messages: Sequence[MessageRow]) -> list[MessageRow]:
-        work, flow = self._work, self._work.flows[head.flow]
-        if not messages or flow.holder != self._relay:
-            return []
-        line, taken = flow.lines[head.key], list[MessageRow]()
-        may_go = flow.running and flow.budget in self._led and line.blocked_until <= work.now
-        may_go &= not (flow.settings.ordered and line.sending)
-        for message in (message for message in messages if message.state == "queued"):
-            if message.place < flow.tally.purged:
-                work.move(flow, message, "cancelled", PURGED)
-            elif message.until <= work.now:
-                work.move(flow, message, "expired", EXPIRED)
-            elif may_go and message.due <= work.now:
-                taken.append(message)
-        if taken:
-            flow.touched.pop(line.key, None)  # lines rejoin the rotation in the order touched
-            line.due_at, line.fresh_next = None, int(taken[0].due > 0)
-            flow.released += 1
-            # Not its first message alone, which may be replayed and lead another.
-            batch = hash((taken[0].seq, taken[0].claims)) if head.batch else None
-            for message in taken:
-                work.move(flow, message, "sending", claims=1, batch=batch)
-        return taken
-
-    def _note_attempt(self, flow: FlowRow, message: MessageRow, end: ClaimEnd) -> int:
-        """Returns by how many bytes the message has grown."""
-        number, started = message.attempts + 1, micros(end.claim.claimed_at)
-        reply = end.reply.encode(errors="replace")[:REPLY_BYTES]
-        attempt: Row = message.seq, number, started, self._work.now, end.verdict, end.status, reply
-        self._work.new_rows("queue_attempts", _ATTEMPT_COLUMNS).append(attempt)
-        if not (end.member and end.member[0]):  # a batch is one request
-            flow.count(f"attempt:{end.verdict}")
-            flow.delivered += end.verdict == "delivered"
-            flow.failed += end.verdict != "delivered"
-        grown = ATTEMPT_BYTES + len(reply)
-        if number > ATTEMPTS_KEPT:
-            sql = "DELETE FROM queue_attempts WHERE seq = ? AND number = ? RETURNING length(reply)"
-            for (length,) in self._db.run(sql, message.seq, number - ATTEMPTS_KEPT):
-                grown -= ATTEMPT_BYTES + length
-        return grown

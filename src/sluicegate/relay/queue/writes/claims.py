@@ -1,0 +1,212 @@
+"""Moving messages to `sending`, and out of it again."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from ...part import Part
+from ..records.codec import (
+    SECOND,
+    decode_cost,
+    decode_notes,
+    encode_notes,
+    make_id,
+    micros,
+    storable,
+)
+from ..records.flows import FlowRow
+from ..records.messages import MessageRow, find_messages
+from ..records.unit_of_work import EXPIRED, PURGED, UnitOfWork
+from ..values import Claim, ClaimEnd, Head, State
+
+ATTEMPTS_KEPT = 20
+REPLY_BYTES = 4096
+ATTEMPT_BYTES = 48  # charged for an attempt, on top of its reply
+_ATTEMPT_COLUMNS = "seq, number, started, ended, verdict, status, reply"
+_PARTS = "SELECT seq, context, part_index, part_size, body FROM queue_parts WHERE seq = ANY(?)"
+
+Ending = tuple[ClaimEnd, MessageRow]
+
+
+def claim(
+    work: UnitOfWork, heads: Sequence[Head], relay: str, led: Collection[str]
+) -> list[list[Claim]]:
+    claims: list[list[Claim]] = [[] for _ in heads]
+    by_flow = defaultdict[str, dict[int, Head]](dict)
+    for place, head in enumerate(heads):
+        if work.flows[head.flow].holder == relay:
+            by_flow[head.flow][place] = head
+    work.save_messages()
+    for name, own in by_flow.items():
+        flow = work.flows[name]
+        found = _read(work, flow, [seq for head in own.values() for seq in head.seqs])
+        taken = _choose(work, flow, own, found, flow.running and flow.budget in led)
+        parts = _parts(work, flow, [message for members in taken.values() for message in members])
+        _start_sending(work, flow, own, taken)
+        at_hand, now, known = work.at_hand[name].rows, work.now / SECOND, flow.tally.failures
+        for place, members in taken.items():
+            for it in members:
+                at_hand[seq := it.seq] = it.claimed()
+                id, number, notes = make_id(seq, it.token), it.claims + 1, decode_notes(it.notes)
+                claims[place].append(
+                    Claim(id, name, parts[seq], it.failures, now, seq, number, notes, known)
+                )
+    return claims
+
+
+def still_sending(work: UnitOfWork, claims: Sequence[Claim]) -> dict[tuple[int, int], MessageRow]:
+    """By `seq` and the number of the claim that each is under."""
+    seqs = defaultdict[str, list[int]](list)
+    for each in claims:
+        seqs[each.flow].append(each.seq)
+    work.save_messages()
+    found = (m for name in seqs for m in _read(work, work.flows[name], seqs[name]).values())
+    return {(m.seq, m.claims): m for m in found if m.state == "sending"}
+
+
+def end(work: UnitOfWork, endings: Iterable[Ending]) -> None:
+    """Those that end alike are moved together."""
+    for _, run in groupby(endings, _likeness):
+        ends, messages = zip(*run, strict=True)
+        first, flow = ends[0], work.flows[ends[0].claim.flow]
+        state, reason, due = _fate(work, flow, first, messages[0])
+        columns: dict[str, Any] = {"failures": 1} if first.failed else {}
+        if first.notes is not None:
+            columns["notes"] = encode_notes(first.notes)
+        if first.batch is not None:
+            columns["batch"] = first.batch
+        if first.verdict is not None:
+            columns["attempts"], columns["grown"] = 1, _note_attempts(work, flow, ends, messages)
+        by_seq = {each.claim.seq: each for each in ends}
+        work.move(flow, messages, state, reason, due=due, ends=by_seq, **columns)
+
+
+def _likeness(ending: Ending) -> object:
+    """All that their rows will show. Only a delivery is usual enough to be worth comparing."""
+    end, message = ending
+    if end.outcome != "delivered" or message.attempts >= ATTEMPTS_KEPT:
+        return message.seq
+    said = end.verdict, end.failed, end.reason, end.notes, end.batch
+    return end.claim.flow, said, len(_stored(end.reply))
+
+
+def _fate(
+    work: UnitOfWork, flow: FlowRow, end: ClaimEnd, message: MessageRow
+) -> tuple[State, str | None, int]:
+    """Its state, the reason for that, and when it is due."""
+    if end.outcome == "delivered" or end.outcome == "dead":
+        return end.outcome, end.reason and storable(end.reason), 0
+    if message.place < flow.tally.purged:
+        return "cancelled", PURGED, 0
+    if end.outcome == "retry" and not flow.settings.ordered:
+        return "queued", None, max(work.now + micros(end.delay), 1)
+    line = flow.lines[message.key]
+    line.blocked_until = max(line.blocked_until, work.now + micros(end.delay))
+    line.fresh_next = 1
+    return "queued", None, 0
+
+
+def _note_attempts(
+    work: UnitOfWork, flow: FlowRow, ends: Sequence[ClaimEnd], messages: Sequence[MessageRow]
+) -> int:
+    """Returns by how many bytes each message has grown."""
+    verdict, requests = ends[0].verdict, 0
+    rows = work.new_rows("queue_attempts", _ATTEMPT_COLUMNS)
+    for end, message in zip(ends, messages, strict=True):
+        number, started = message.attempts + 1, micros(end.claim.claimed_at)
+        reply = _stored(end.reply)
+        rows.append((message.seq, number, started, work.now, verdict, end.status, reply))
+        requests += not (end.member and end.member[0])  # a batch is one request
+    if requests:
+        flow.count(f"attempt:{verdict}", requests)
+        flow.delivered += requests * (verdict == "delivered")
+        flow.failed += requests * (verdict != "delivered")
+    grown = ATTEMPT_BYTES + len(reply)
+    if number > ATTEMPTS_KEPT:  # and so it is alone
+        sql = "DELETE FROM queue_attempts WHERE seq = ? AND number = ? RETURNING length(reply)"
+        for (length,) in work.db.run(sql, message.seq, number - ATTEMPTS_KEPT):
+            grown -= ATTEMPT_BYTES + length
+    return grown
+
+
+def _stored(reply: str) -> bytes:
+    return reply.encode(errors="replace")[:REPLY_BYTES] if reply else b""
+
+
+def _choose(
+    work: UnitOfWork,
+    flow: FlowRow,
+    heads: Mapping[int, Head],
+    found: dict[int, MessageRow],
+    releasing: bool,
+) -> dict[int, list[MessageRow]]:
+    """Of each head that may go, its messages. Those that never will are ended here."""
+    taken, busy, now = {}, set[str](), work.now
+    for place, head in heads.items():
+        members = []
+        for seq in head.seqs:
+            if not (message := found.pop(seq, None)) or message.state != "queued":
+                continue
+            if message.place < flow.tally.purged:
+                work.move(flow, [message], "cancelled", PURGED)
+            elif message.until <= now:
+                work.move(flow, [message], "expired", EXPIRED)
+            elif message.due <= now:
+                members.append(message)
+        if not (members and releasing) or (line := flow.lines[head.key]).blocked_until > now:
+            continue
+        if flow.settings.ordered and (line.sending or line.key in busy):
+            continue
+        busy.add(line.key)
+        flow.touched.pop(line.key, None)  # lines rejoin the rotation in the order touched
+        flow.touched[line.key] = line
+        line.due_at, line.fresh_next = None, int(members[0].due > 0)
+        taken[place] = members
+    return taken
+
+
+def _start_sending(
+    work: UnitOfWork,
+    flow: FlowRow,
+    heads: Mapping[int, Head],
+    taken: Mapping[int, list[MessageRow]],
+) -> None:
+    flow.released += len(taken)
+    singles = []
+    for place, members in taken.items():
+        if heads[place].batch:
+            # Not its first message alone, which may be replayed and lead another.
+            batch = hash((members[0].seq, members[0].claims))
+            work.move(flow, members, "sending", claims=1, batch=batch)
+        else:
+            singles += members
+    work.move(flow, singles, "sending", claims=1, batch=None)
+
+
+def _read(work: UnitOfWork, flow: FlowRow, seqs: Sequence[int]) -> dict[int, MessageRow]:
+    """These messages, and their lines."""
+    at_hand = work.at_hand[flow.name].rows
+    found = {seq: at_hand[seq] for seq in seqs if seq in at_hand}
+    if missing := [seq for seq in seqs if seq not in found]:
+        found |= {each.seq: each for each in find_messages(work.db, "seq = ANY(?)", missing)}
+    flow.read_lines(work.db, map(attrgetter("key"), found.values()))
+    return found
+
+
+def _parts(work: UnitOfWork, flow: FlowRow, messages: Sequence[MessageRow]) -> dict[int, Part]:
+    at_hand = work.at_hand[flow.name].parts
+    parts = {each.seq: at_hand[each.seq] for each in messages if each.seq in at_hand}
+    if missing := {each.seq: each for each in messages if each.seq not in parts}:
+        rows = work.db.run(_PARTS, list(missing))
+        contexts = {text: json.loads(text) for text in {row[1] for row in rows}}
+        for seq, context, index, size, body in rows:
+            (content_type, headers, query), it = contexts[context], missing[seq]
+            parts[seq] = Part(
+                body, content_type, headers, query, index, size, it.key, decode_cost(it.cost)
+            )
+    return parts
