@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from ..clock import Clock
 from ..errors import Cause, StoreUnavailable, Throttled
-from ..stores.contract import Answer, Ask, Op, Store, Terms
+from ..stores.contract import Amounts, Answer, Ask, Op, Store, Terms
 from ..windows import FOREVER, SECOND
-from .call import ASKING, TAKEN, Call
+from .call import ASKING, HELD, NEW, TAKEN, Call
 from .driver import Driver, Hurried, Steps, give_back
 from .in_flight import deadlocks
 from .in_flight.leases import Keeper
@@ -23,6 +24,7 @@ _RETRY_STORE = SECOND // 4
 # How long a store may take to answer once a call's `wait` is over, and the least that it is given.
 _GRACE = 9 * SECOND // 10
 _LEAST_PATIENCE = SECOND // 10
+_EARLY_SHARE = 4  # of its margin, which a call may lose by asking before its turn
 _GLANCE = 1.0
 _GLANCES_PER_SECOND = 100
 
@@ -35,11 +37,12 @@ class Admission:
 
     def __init__(self, store: Store, clock: Clock, reporter: Reporter) -> None:
         self.lines = lines = Lines()
-        self.driver = Driver(store, lines.wake_heads)
+        self.driver = Driver(store, clock, lines.wake_heads)
         self.places: Places | None = None
         self.keeper: Keeper | None = None
         self._clock = clock
         self._reporter = reporter
+        self._store = store
         self._shared = store.shared
 
     def count_places(self, concurrency: int | None, at_once: bool) -> None:
@@ -61,10 +64,12 @@ class Admission:
         if self._clock.fake:
             self._clock.idle(call)
 
-    def tell(self, deadline: int | None, ops: Sequence[Op]) -> Steps[list[Answer]]:
+    def tell(
+        self, deadline: int | None, ops: Sequence[Op], in_company: bool = False
+    ) -> Steps[list[Answer]]:
         """Take `ops` to the store, after the news of any places that were given up."""
         if not (self.keeper and (endings := self.keeper.endings())):
-            return (yield self._by(deadline, ops)) if ops else []
+            return (yield self._by(deadline, ops, in_company)) if ops else []
         answers = yield self._by(deadline, [*endings, *ops])
         self.keeper.told(endings)
         return answers[len(endings) :]
@@ -76,11 +81,38 @@ class Admission:
         self.places.reclaim()
         return answer._replace(leases=[*map(max, answer.leases, self.places.count(ask.key))])
 
-    def _by(self, deadline: int | None, ops: Sequence[Op]) -> Sequence[Op] | Hurried:
-        """The step for a caller who will not wait for a store that hangs."""
+    def _by(
+        self, deadline: int | None, ops: Sequence[Op], in_company: bool = False
+    ) -> Sequence[Op] | Hurried:
+        """The step for a caller who may not wait for a store that hangs, or must keep its order."""
         if deadline is None or not self._shared or self._clock.fake:
-            return ops
+            return Hurried(ops, None) if in_company else ops
         return Hurried(ops, max(deadline + _GRACE - self._clock.monotonic(), _LEAST_PATIENCE))
+
+    def try_now(self, call: Call, terms: Terms, amounts: Amounts) -> bool:
+        """Ask a shared store, for a thread that finds no line and will wait however long it takes.
+
+        If it says no, the call may be left with a ticket that came too late, for `wait`.
+        """
+        call.stage, asked_at = ASKING, self._clock.monotonic()
+        try:
+            with suppress(StoreUnavailable):
+                if self.acquire(call, terms):
+                    call.terms, call.asked_at = terms, asked_at
+                    call.ticket = self._store.admit(call.key, terms, amounts, True, call.source)
+            if call.ticket and not 0 < terms.margin < self._clock.monotonic() - asked_at:
+                call.stage = HELD
+            return call.stage == HELD
+        finally:
+            if call.stage != HELD:
+                call.stage = NEW
+                self.release(call)
+
+    def await_return(self, call: Call, deadline: int | None) -> Steps[None]:
+        """Give the call its ticket back, if that is with the returns that are yet to be told."""
+        if call.posted and not call.ticket:
+            with suppress(StoreUnavailable):
+                yield self._by(deadline, (), True)
 
     def take(
         self, calls: Sequence[Call], ask_for: AskFor, deadline: int | None = None
@@ -136,6 +168,7 @@ class Admission:
         waiter, call.ticket = Waiter(clock, awaited, call, in_flight), None
         began, glances = clock.monotonic(), 0
         looked = warned = slept = False
+        may_ask_early = asks_early = self._shared and not (self.keeper or in_flight)
         cause: Cause
         try:
             clock.busy(waiter)
@@ -153,6 +186,11 @@ class Admission:
                         if not refusal:
                             return
                         cause = refusal.cause
+                    elif may_ask_early and not undo and lines.ask_early(waiter, acquire):
+                        if (yield from self._ask_early(waiter, call, ask, deadline)):
+                            return
+                        may_ask_early = False
+                        continue
                     else:
                         if not awaited:
                             deadlocks.check_loop(lines, self.places, waiter, ask.terms)
@@ -179,6 +217,7 @@ class Admission:
                     self._reporter.waiting(call.key, call.priority, cause, refusal)
                 yield waiter
                 glances += waiter.glanced
+                may_ask_early = asks_early
         finally:
             waiter.left = True  # first, so that it is dropped even if an interrupt lands now
             lines.leave(waiter)
@@ -196,7 +235,8 @@ class Admission:
         try:
             if self.keeper:
                 ask = self.keeper.add_lease(ask, call, waiter)
-            (answer,), now = yield from self._ask_afresh([ask], deadline, first)
+            in_company = self._shared and not self.keeper and self.lines.ask(waiter)
+            (answer,), now = yield from self._ask_afresh([ask], deadline, first, in_company)
             if self.keeper:
                 self.keeper.answered(ask, answer, call, waiter)
             if answer.ticket:
@@ -209,6 +249,8 @@ class Admission:
             if ask.source and binds and "key" not in binds:
                 self.lines.step_aside(waiter, ask.source.site if "site" in binds else ask.source)
         finally:
+            if self._shared:
+                self.lines.asked(waiter, call.ticket is not None)
             if not (call.ticket or waiter.in_flight):
                 self.release(call)
         earliest = round(refusal.earliest * SECOND)
@@ -222,6 +264,34 @@ class Admission:
             waiter.until = min(self.keeper.next_ask(waiter, now), deadline or FOREVER)
         return refusal
 
+    def _ask_early(self, waiter: Waiter, call: Call, ask: Ask, deadline: int | None) -> Steps[bool]:
+        """Admit the call in its turn, unless it or anyone ahead of it turns out to have to wait."""
+        asked_at, ticket = self._clock.monotonic(), None
+        try:
+            with suppress(StoreUnavailable):
+                ticket = (yield self._by(deadline, [ask], True))[0].ticket
+            waiter.until, waiter.giving_up, waiter.glance = deadline, True, _GLANCE
+            oldest = ask.terms.margin // _EARLY_SHARE
+            while ticket and not 0 < oldest < self._clock.monotonic() - asked_at:
+                waiter.woken = False
+                if self.lines.may_go(waiter):
+                    call.terms, call.ticket, call.asked_at = ask.terms, ticket, asked_at
+                    self._clock.busy(call)
+                    return True
+                if not waiter.asking:
+                    break
+                yield waiter
+                if not waiter.woken:
+                    break
+            return False
+        finally:
+            self.lines.asked(waiter, call.ticket is not None)
+            if not call.ticket:
+                self.driver.post(
+                    [give_back(ask.key, ask.terms, ticket, ask.source)] if ticket else []
+                )
+                self.release(call)
+
     def _key_is_full(self, ask: Ask) -> bool:
         return bool(self.places and self.places.count(ask.key)[0] >= ask.terms.most_at_once[0])
 
@@ -229,7 +299,11 @@ class Admission:
         return waiter is self.lines.shared.head() or (waiter.crowded_out and not waiter.shared_turn)
 
     def _ask_afresh(
-        self, asks: Sequence[Ask], deadline: int | None, first: Sequence[Op] = ()
+        self,
+        asks: Sequence[Ask],
+        deadline: int | None,
+        first: Sequence[Op] = (),
+        in_company: bool = False,
     ) -> Steps[tuple[list[Answer], int]]:
         """The answers, and when they were asked for.
 
@@ -237,7 +311,7 @@ class Admission:
         admitted is then given back and asked for again, once.
         """
         asked_at = self._clock.monotonic()
-        answers = (yield from self.tell(deadline, [*first, *asks]))[len(first) :]
+        answers = (yield from self.tell(deadline, [*first, *asks], in_company))[len(first) :]
         now = self._clock.monotonic()
         held = [(ask, got.ticket) for ask, got in zip(asks, answers, strict=True) if got.ticket]
         if not any(0 < ask.terms.margin < now - asked_at for ask, _ in held):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,14 +18,15 @@ from ..sources import Source
 from ..stores.contract import Amend, Answer, Ask, Lease, Op, Store, Terms, Ticket
 from .call import running_loop
 from .lines import Waiter
+from .returns import Returns
 from .store_batcher import StoreBatcher, Trip
 
 
 class Hurried(NamedTuple):
-    """Ops whose answers are awaited for only so many microseconds."""
+    """Ops that go with those of other threads, and are awaited for only so many microseconds."""
 
     ops: Sequence[Op]
-    patience: int
+    patience: int | None
 
 
 T = TypeVar("T")
@@ -34,7 +36,9 @@ _REAL_CLOCK = Clock()
 
 
 class Driver:
-    def __init__(self, store: Store, on_refund: Callable[[str], None]) -> None:
+    def __init__(self, store: Store, clock: Clock, on_refund: Callable[[str], None]) -> None:
+        self.returns = Returns(store, clock)
+        self._apply = self.returns.apply if store.shared else store.apply
         self._store = store
         self._on_refund = on_refund
         self._batchers: dict[None, StoreBatcher] = {}
@@ -50,7 +54,7 @@ class Driver:
                     elif isinstance(step, Hurried):
                         answers = self._apply_in_time(*step)
                     else:
-                        answers = self._store.apply(step)
+                        answers = self._apply(step)
                 except StoreUnavailable as error:
                     step = steps.throw(error)
                 else:
@@ -111,7 +115,8 @@ class Driver:
 
     def batcher(self) -> StoreBatcher:
         if not self._batchers:
-            weakref.finalize(self, (made := StoreBatcher(self._store)).stop).atexit = False
+            apply = partial(self.returns.apply, all_returns=True)
+            weakref.finalize(self, (made := StoreBatcher(apply)).stop).atexit = False
             self._batchers.setdefault(None, made)
         return self._batchers[None]
 
@@ -121,7 +126,7 @@ class Driver:
             batcher.stop()
         self._store.close()
 
-    def _apply_in_time(self, ops: Sequence[Op], patience: int) -> list[Answer]:
+    def _apply_in_time(self, ops: Sequence[Op], patience: int | None) -> list[Answer]:
         """On another thread, since a disk, a lock or a name server cannot be told to hurry."""
         trip = self._trip(ops, alarm := Alarm(_REAL_CLOCK, None), patience)
         try:

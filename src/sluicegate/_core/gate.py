@@ -26,6 +26,7 @@ from ..stores.contract import (
     Ticket,
 )
 from ..stores.memory import copied_error
+from ..windows import SECOND
 from .admission import Admission
 from .arguments import ONE, Cost, Limits, check_key, estimated, micros, price, rules_of
 from .call import ASKING, ENDED, HELD, NEW, TAKEN, Call, current_owner, current_task, running_loop
@@ -34,8 +35,10 @@ from .feedback import Feedback
 from .in_flight import deadlocks
 from .margin import AutoMargin
 from .reporter import DEBUG, Reporter
+from .returns import DELAY
 from .status import status_of
 
+_AMPLE_SLACK = 10 * DELAY
 _ALLOW_AT_ONCE = (
     'allow() cannot tell when a call ends, so it cannot keep to a limit "at once", and there is no '
     'other. Use "with throttle.permit(wait=0)" around the call, or throttle.run().'
@@ -138,12 +141,16 @@ class Gate:
             if owner == self._inside and key == self._inside_key:
                 self._note_nesting(awaited)
             self._inside, self._inside_key = owner, key
-        # Asking a shared store takes time, in which a later caller could overtake.
-        behind = self._waiting and (key in self._waiting or self._lines.shared or call.source)
-        if self._shared or behind:
+        if self._waiting and (key in self._waiting or self._lines.shared or call.source):
             return self.admit(call, awaited, HELD)
         terms = self.terms_of(key) if self.key_terms else self.terms
         amounts = (call.cost is ONE and terms.unit) or price(call.cost, terms)
+        if self._shared:
+            patient = not (awaited or self._admission.keeper) and call.wait is None
+            if patient and self._admission.try_now(call, terms, amounts):
+                self.reporter.admitted()
+                return None
+            return self.admit(call, awaited, HELD)
         try:
             free = not self._counts_calls or self._acquire(call, terms)
             if free and (ticket := self._store.admit(key, terms, amounts, True, call.source)):
@@ -224,13 +231,8 @@ class Gate:
         if returned and call.terms.hold and (ticket := call.ticket):
             if self._finishes_at_once:
                 call.ticket = self._store.finish(call.key, call.terms, ticket)
-            elif not (self.auto_margin or call.terms.worth_telling(ticket, self._age(call))):
-                pass  # it has outlasted its margin, which saves a trip to the store
-            elif wait:
+            elif not self._note_return(call, ticket, wait):
                 return self._amend_and_end(call, {}, True)
-            else:
-                call.ticket, call.posted = None, ticket
-                self._driver.post([self._amendment(call, ticket, {}, True)])
         if self._counts_calls:
             if wait and self._shared and self._end_lease(call):
                 return self._tell_and_end(call)
@@ -252,6 +254,8 @@ class Gate:
         """Record what the call cost more than it was charged, and refund what it cost less."""
         if debts := {name: n for name, n in differences.items() if n > 0}:
             yield [Ask(call.key, self.terms_of(call.key), debts, "owe")]
+        if any(n < 0 for n in differences.values()):
+            yield from self._admission.await_return(call, self._deadline(call))
         left = call.ticket[1] if call.ticket else {}
         if refunds := {m: min(-n, left.get(m, 0)) for m, n in differences.items() if n < 0}:
             yield from self._amend(call, refunds, False)
@@ -350,12 +354,35 @@ class Gate:
     def _amendment(
         self, call: Call, ticket: Ticket, refunds: Amounts, returned: bool, unsent: bool = False
     ) -> Amend:
-        early = 0
-        if returned and self.auto_margin:
-            level = self.auto_margin.level
-            early = self.auto_margin.returned(call.terms, call.asked_at, self.clock.monotonic())
-            self._follow_margin(level)
+        early = self._early(call) if returned else 0
         return Amend(call.key, call.terms, ticket, refunds, returned, unsent, call.source, early)
+
+    def _early(self, call: Call) -> int:
+        """How long before its return, which is now, the call is taken to have arrived."""
+        if not self.auto_margin:
+            return 0
+        level = self.auto_margin.level
+        early = self.auto_margin.returned(call.terms, call.asked_at, self.clock.monotonic())
+        self._follow_margin(level)
+        return early
+
+    def _note_return(self, call: Call, ticket: Ticket, wait: bool) -> bool:
+        """See to it that the store will be told. False if the caller should do that now."""
+        now, returns = self.clock.monotonic(), self._driver.returns
+        thick = self._shared and not self.clock.fake and returns.are_thick(now)
+        if thick and call.terms.slack >= _AMPLE_SLACK and not (wait and self._admission.keeper):
+            returns.add(call, ticket, now - self._early(call))
+            self._driver.batcher().go_within(DELAY / SECOND)
+        elif not (self.auto_margin or call.terms.worth_telling(ticket, now - call.asked_at)):
+            pass  # it has outlasted its margin, which saves a trip to the store
+        elif wait:
+            return False
+        elif self._shared:
+            returns.add(call, ticket, now - self._early(call))
+            self._driver.batcher().hurry()
+        else:
+            call.ticket = self._store.apply([self._amendment(call, ticket, {}, True)])[0].ticket
+        return True
 
     def _note_nesting(self, awaited: bool) -> None:
         # A thread's number does not tell its tasks apart.
@@ -387,9 +414,6 @@ class Gate:
                 yield from self._admission.tell(self._deadline(call), [])
         finally:
             self._admission.release(call)
-
-    def _age(self, call: Call) -> int:
-        return self.clock.monotonic() - call.asked_at
 
     def _deadline(self, call: Call) -> int | None:
         return None if call.wait is None else self.clock.monotonic()

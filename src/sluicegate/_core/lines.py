@@ -1,12 +1,16 @@
 """Who may ask next: a line per key, and one line for keys that wait on what all keys share.
 
 A call that waits for a quota of its own source steps aside into a line with its like.
+
+A trip to a shared store takes time. So while a line's calls are being admitted, those near its head
+may ask *early*. They go in their turn all the same, and give back what they got if anyone ahead of
+them has to wait.
 """
 
 from __future__ import annotations
 
 import threading
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from itertools import count, takewhile
 
@@ -17,6 +21,8 @@ from .call import Call, running_loop
 
 Rank = tuple[bool, int]
 
+MOST_ASKING = 128
+
 
 class Waiter(Alarm):
     """One that is `in_flight` has its place already, so it goes first: others may need that place.
@@ -24,6 +30,8 @@ class Waiter(Alarm):
     It is nested in another call, or has given back a stale permit.
     """
 
+    asking = False  # and so is everyone ahead of it
+    answered = False
     crowded_out = False
     wants_quota = False
     left = False
@@ -49,6 +57,7 @@ class Line(list[tuple[Rank, int, Waiter]]):
 
     # Until its head has been made to wait, a line is only callers on their way to the store.
     stalled = False
+    streak = MOST_ASKING  # admissions since the last refusal, which is how many may ask at once
 
     def head(self) -> Waiter | None:
         """Safe without the lock."""
@@ -60,6 +69,19 @@ class Line(list[tuple[Rank, int, Waiter]]):
     def find(self, waiter: Waiter, turn: int) -> int | None:
         index = bisect_left(self, (waiter.rank, turn))
         return index if index < len(self) and self[index][2] is waiter else None
+
+    def add(self, waiter: Waiter, turn: int) -> None:
+        index = bisect_left(self, (waiter.rank, turn))
+        self.insert(index, (waiter.rank, turn, waiter))
+        self.call_off(index + 1)
+
+    def call_off(self, start: int) -> None:
+        """Those from `start` on who are asking must give back what they get."""
+        for _, _, waiter in self[start : MOST_ASKING + 1]:
+            if not waiter.asking:
+                break
+            waiter.asking = False
+            waiter.wake()
 
 
 class Lines:
@@ -78,7 +100,7 @@ class Lines:
             line.stalled |= stalled
             before = line.head()
             self.count += 1
-            insort(line, (waiter.rank, waiter.turn, waiter))
+            line.add(waiter, waiter.turn)
             if before and line.head() is waiter:
                 # It keeps its turn in the shared line for when it is first again.
                 self._leave_shared(before, waiter)
@@ -90,7 +112,7 @@ class Lines:
             index = line.find(waiter, waiter.turn)
             following = line[1][2] if index == 0 and len(line) > 1 else None
             self._leave_shared(waiter, following)
-            if following:
+            if following and (following.answered or not following.asking):
                 following.wake()
             if index is not None:
                 del line[index]
@@ -108,6 +130,7 @@ class Lines:
         """Move to the line of those who are `like` it, so as to hold up no others."""
         with self._lock:
             if waiter.line != (name := (waiter.key, like)):
+                self.asked(waiter, admitted=False)
                 self.leave(waiter)
                 waiter.line, waiter.shared_turn = name, 0
                 self._asides.setdefault(waiter.key, set()).add(name)
@@ -139,6 +162,54 @@ class Lines:
                 waiter.shared_turn = 0
             line.stalled = True
             return False
+
+    def ask(self, waiter: Waiter) -> bool:
+        """Take note that the waiter is asking. Returns whether others may do so beside it."""
+        with self._lock:
+            waiter.asking, waiter.answered, others = True, False, False
+            for line, index in self._places_of(waiter):
+                if index + 1 < min(line.streak, len(line)):
+                    line[index + 1][2].wake()
+                    others = True
+            return others
+
+    def ask_early(self, waiter: Waiter, acquire: Callable[[], bool]) -> bool:
+        """`ask`, if the waiter may do so before its turn, and can `acquire` a place."""
+        with self._lock:
+            line, index = self._places_of(waiter)[-1]
+            if not 0 < index < line.streak or (
+                line is not self.shared and self._others_share(line)
+            ):
+                return False
+            before = line[index - 1][2]
+            if not (before.asking and before.loop is waiter.loop and acquire()):
+                return False
+            self.ask(waiter)
+            return True
+
+    def may_go(self, waiter: Waiter) -> bool:
+        """Whether one that has asked early is now first. If not, it is woken when that changes."""
+        with self._lock:
+            waiter.answered = True
+            line = self.by_key[waiter.line]
+            if self._head(line) is not waiter:
+                return False
+            if self.shared:
+                self._enter_shared(waiter)
+                if (index := self.shared.find(waiter, waiter.shared_turn)) != 0:
+                    assert index
+                    waiter.asking &= self.shared[index - 1][2].asking
+                    return False
+            return waiter.asking
+
+    def asked(self, waiter: Waiter, admitted: bool) -> None:
+        with self._lock:
+            for line, index in self._places_of(waiter):
+                if admitted:
+                    line.streak = min(line.streak + 1, MOST_ASKING)
+                else:
+                    line.streak, waiter.asking = 0, False
+                    line.call_off(index + 1)
 
     def refused(self, waiter: Waiter, overall: bool) -> None:
         """The store said no: to all keys (`overall`), or to this one, which then holds up none."""
@@ -206,6 +277,18 @@ class Lines:
         asides = ((key, source.site), (key, source)) if source else self._asides.get(key, ())
         return [line for name in (key, *asides) if (line := self.by_key.get(name))]
 
+    def _places_of(self, waiter: Waiter) -> list[tuple[Line, int]]:
+        """Where it stands in its own line, and in the shared one if it is there."""
+        line = self.by_key.get(waiter.line, Line())
+        places = [(line, line.find(waiter, waiter.turn) or 0)]
+        if self.shared and (index := self.shared.find(waiter, waiter.shared_turn)) is not None:
+            places.append((self.shared, index))
+        return places
+
+    def _others_share(self, line: Line) -> bool:
+        """Whether other keys wait in the shared line, and so have a turn after this one's head."""
+        return any(waiter is not line.head() for _, _, waiter in self.shared[:2])
+
     def _head(self, line: Line) -> Waiter | None:
         while (head := line.head()) and head.gone():
             self.leave(head)
@@ -214,7 +297,7 @@ class Lines:
     def _enter_shared(self, waiter: Waiter) -> None:
         waiter.shared_turn = waiter.shared_turn or next(self._turns)
         if self.shared.find(waiter, waiter.shared_turn) is None:
-            insort(self.shared, (waiter.rank, waiter.shared_turn, waiter))
+            self.shared.add(waiter, waiter.shared_turn)
 
     def _leave_shared(self, waiter: Waiter, successor: Waiter | None) -> None:
         """Its `successor` enters at once, or a key of lower priority could slip in between."""

@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
 from ..errors import StoreUnavailable
-from ..stores.contract import Answer, Ask, Op, Store
+from ..stores.contract import Answer, Ask, Op
 
 _MOST_PER_GROUP = 500
 _SECONDS_AT_EXIT = 3.0
@@ -56,24 +56,39 @@ class Trip:
 class StoreBatcher:
     """Its thread starts at a trip, and ends when idle: at once after `stop`, or else soon."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, apply: Callable[[Sequence[Op]], list[Answer]]) -> None:
+        self._apply = apply
+        self._due: float | None = None
         self._trips: SimpleQueue[Trip | None] = SimpleQueue()
         self._running = threading.Lock()
         self._stopping = False
         self._pid = os.getpid()
         _batchers.add(self)
 
+    def go_within(self, seconds: float) -> None:
+        """Make a trip by then, if need be with no ops."""
+        if not (self._due and self._running.locked() and self._pid == os.getpid()):
+            self._send(None, time.monotonic() + seconds)
+
+    def hurry(self) -> None:
+        self.send(_no_ops())
+
     def send(self, trip: Trip) -> None:
+        self._send(trip, None)
+
+    def _send(self, trip: Trip | None, due: float | None) -> None:
         if self._pid != os.getpid():  # uWSGI forks without telling Python
             self._trips, self._running, self._pid = SimpleQueue(), threading.Lock(), os.getpid()
+            self._due = None
+        if due:
+            self._due = due
         self._stopping = False
         self._trips.put(trip)
         if not self._running.locked():
             try:
                 threading.Thread(target=self._run, name="sluicegate", daemon=True).start()
             except RuntimeError:  # the interpreter is shutting down, or has no thread to spare
-                self._deliver(self._collect(0))
+                self._deliver(self._collect(0) or [_no_ops()])
 
     def stop(self) -> None:
         """A finalizer may call it."""
@@ -93,10 +108,13 @@ class StoreBatcher:
         # Several threads may have been started. Whichever leaves looks once more for work.
         while not self._trips.empty() and self._running.acquire(blocking=False):
             try:
-                while not (self._stopping and self._trips.empty()):
-                    if not (trips := self._collect(_IDLE_SECONDS)):
+                while self._due or not (self._stopping and self._trips.empty()):
+                    began, due = time.monotonic(), self._due
+                    trips = self._collect(max(due - began, 0) if due else _IDLE_SECONDS)
+                    if trips or (due and time.monotonic() >= due):
+                        self._deliver(trips or [_no_ops()])
+                    elif not self._due and time.monotonic() - began >= _IDLE_SECONDS:
                         break
-                    self._deliver(trips)
             finally:
                 self._running.release()
 
@@ -109,13 +127,13 @@ class StoreBatcher:
         return [trip for trip in trips if trip and not trip.needless()]
 
     def _deliver(self, trips: list[Trip]) -> None:
-        error = None
+        error = self._due = None
         for start in range(0, len(trips), _MOST_PER_GROUP):
             group = trips[start : start + _MOST_PER_GROUP]
             ops = [op for trip in group for op in trip.ops]
             # After an error the rest fail too, so that nobody waits for one time-out after another.
             try:
-                answers = iter(self._store.apply(ops) if ops and not error else ())
+                answers = iter(() if error else self._apply(ops))
             except Exception as raised:
                 error = raised
             for trip in group:
@@ -124,6 +142,10 @@ class StoreBatcher:
                 else:
                     trip.answers.append(list(islice(answers, len(trip.ops))))
                 trip.on_end(trip)
+
+
+def _no_ops() -> Trip:
+    return Trip((), lambda _: None)
 
 
 _batchers: WeakSet[StoreBatcher] = WeakSet()

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from ..limit import Limit
 from ..sources import Source
-from ..windows import FOREVER, SECOND, Auto, Rule
+from ..windows import FOREVER, SECOND, Auto, Rule, Sliding
 
 Amounts = Mapping[str, int]
 """A cost, by measure. The entry "" is what limits with no measure are charged."""
@@ -33,9 +33,12 @@ class Terms:
     """The limits that one key is held to: its own, and those that it shares with all keys.
 
     A call must arrive within `margin`, the shortest that a rule has. The store is told of its
-    return if any rule has a `hold`. Up to `largest_count`, a plain number is a cost that can fit.
-    Such a number is charged to the `plain_measures`, and `unit` is what a cost of 1 comes to.
-    `most_of` has the largest cost of each named measure.
+    return if any rule has a `hold`, and within the `slack` of those rules. If they are all logs,
+    `shortest_log` is their shortest period.
+
+    Up to `largest_count`, a plain number is a cost that can fit. Such a number is charged to the
+    `plain_measures`, and `unit` is what a cost of 1 comes to. `most_of` has the largest cost of
+    each named measure.
 
     Terms of one `shape` use the same states, each for one rule: the `last` one, and the `others`
     with their state keys and whether they are overall. Any other terms have no shape.
@@ -50,6 +53,10 @@ class Terms:
             raise ValueError('A throttle needs at least one limit, such as Throttle("5/10s").')
         self.margin = min((rule.margin for rule in rules if rule.margin), default=0)
         self.hold = max((rule.hold for rule in rules), default=0)
+        holding = [rule for rule in rules if rule.hold]
+        self.slack = min((rule.slack for rule in holding), default=0)
+        only_logs = holding and all(isinstance(rule, Sliding) for rule in holding)
+        self.shortest_log = min(rule.period for rule in holding) if only_logs else 0
         self.has_overall = bool(overall.limits)
         self.has_places = bool(own.at_once or overall.at_once)
         self.most_at_once = [e.at_once.capacity if e.at_once else FOREVER for e in (own, overall)]

@@ -27,9 +27,9 @@ class Bucket(Rule):
 
     def __init__(self, limit: Limit, margin: int | None) -> None:
         super().__init__(limit, margin)
+        self.slack = (self.capacity - 1) * self.period // self.count
         if margin is None:
-            spare = (self.capacity - 1) * self.period // self.count
-            self.margin = min(self.margin, max(spare, _LEAST_MARGIN))
+            self.margin = min(self.margin, max(self.slack, _LEAST_MARGIN))
         self.hold = self.margin
         # nginx counts in whole milliseconds, so it can take 333.4 ms for 333.
         self._rounding = _MILLISECOND if self.period % (self.count * _MILLISECOND) else 0

@@ -20,7 +20,8 @@ class Rule(ABC):
     """A limit, ready to be applied. Rules with the same `state_key` share one state.
 
     `margin` is how long after its admission a call may arrive. `hold` is how much of that the rule
-    charges in advance, and gives back when the call returns.
+    charges in advance, and gives back when the call returns. No room is lost if the news of that
+    return takes less than `slack`.
     """
 
     def __init__(self, limit: Limit, margin: int | None) -> None:
@@ -31,6 +32,7 @@ class Rule(ABC):
         self.measure = limit.measure or ""
         self.margin = min(self.period // 4, SECOND) if margin is None else margin
         self.hold = 0
+        self.slack = self.period
         self.on_wall_clock = limit.window == "calendar"
         option = self.count if limit.window == "bucket" else limit.tz or ""
         self.state_key = sys.intern(f"{limit.window}:{self.period}:{self.measure}:{option}")

@@ -115,9 +115,9 @@ class Sweeps:
         self._last: int | None = None
 
     def due(self, ops: Sequence[Op], now: int) -> bool:
-        if not ops or not isinstance(ops[0], Ask):
+        if not ops or not isinstance(ops[-1], Ask):
             return False
-        return self._last is None or abs(now - self._last) >= ops[0].terms.sweep_interval
+        return self._last is None or abs(now - self._last) >= ops[-1].terms.sweep_interval
 
     def done(self, now: int, deleted: int) -> None:
         self._last = now if deleted < SWEEP_ROWS else None
