@@ -1,84 +1,27 @@
 """The Lua gives the answers that the Python gives, to the microsecond."""
 
 import random
-import uuid
-from datetime import UTC, datetime
 
 import pytest
 
 from sluicegate.stores import open_store
-from sluicegate.stores.contract import SPENT, Amend, Ask
-from sluicegate.stores.sql import rows
-from sluicegate.testing import FakeClock
+from sluicegate.stores.contract import Amend, Ask
 from sluicegate.windows import EXACT_STAMPS, SECOND
 from tests.stores.histories import (
     SHARED,
-    describe,
     random_amendment,
-    random_op,
     random_terms,
     shrinkable,
     terms_of,
     with_dice,
 )
+from tests.stores.twins import BEFORE_DAYLIGHT_SAVING, Twins, play
 
 VAST = [
     *("999999999989/3659d", "999999999989/3659d fixed", "999999999989/3659d first-call"),
     *("999999999989/3659.7d bucket", "99999999977/1.000003s bucket 999999999989"),
     *("777777777773/day bucket", "1000000000000/month calendar"),
 ]
-BEFORE_DAYLIGHT_SAVING = datetime(2027, 3, 27, 22, 59, 40, tzinfo=UTC)
-
-
-class Twins:
-    """Applies ops to Redis and to rows in a dict, and insists on the same answers."""
-
-    def __init__(self, url, start=BEFORE_DAYLIGHT_SAVING):
-        self.clock = FakeClock(start)
-        self.store = open_store(url, uuid.uuid4().hex, self.clock)
-        self.origin = self.clock.wall()
-        self.rows = {}
-        self.tickets = []
-
-    def expect(self, ops):
-        now, keys = self.clock.wall(), rows.row_keys(ops)
-        found = {key: self.rows[key] for key in keys if key in self.rows}
-        expected, changed = rows.apply(ops, found, now, self.origin)
-        self.rows |= {row.key: row for row in changed}
-        self.rows = {k: r for k, r in self.rows.items() if r.expires > now or k not in keys}
-        for op, answer in zip(ops, expected, strict=True):
-            if answer.ticket:
-                self.tickets.append((op.key, op.terms, answer.ticket))
-        return expected
-
-    def apply(self, ops):
-        assert self.store.apply(ops) == self.expect(ops), ops
-
-    def allow(self, key, terms):
-        """Returns whether the store took its fast path."""
-        ticket = self.store.admit(key, terms, {"": 1}, False)
-        assert bool(ticket) == bool(self.expect([Ask(key, terms, {"": 1}, "spend")])[0].ticket)
-        return ticket in (SPENT, None)
-
-    def play(self, dice, terms, size=1, reports=0.03):
-        ops = [random_op(dice, self.tickets, dice.choice(terms), reports) for _ in range(size)]
-        for op in ops:
-            describe(self.clock, op)
-        self.apply(ops)
-
-
-def play(twins, seed, steps, limits, gaps, overall_from=0, back=True, reports=0.03):
-    dice = random.Random(seed)
-    callers = [random_terms(dice, limits, overall_from == 0) for _ in range(2)]
-    for step, dice in with_dice(seed, steps):
-        if dice.random() < 0.05:
-            callers[dice.randrange(2)] = random_terms(dice, limits, step >= overall_from)
-        if (luck := dice.random()) < 0.04 and back:
-            twins.clock.jump(-dice.choice(gaps) * dice.random())
-        elif luck < 0.6:
-            twins.clock.advance(dice.choice(gaps) * dice.choice([1, dice.random()]))
-        twins.play(dice, callers, dice.choice([1, 1, 1, 4]), reports)
-    twins.store.close()
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -147,34 +90,75 @@ def test_logs_too_long_to_be_exact_are_rounded_alike(redis_url):
     assert longest > EXACT_STAMPS + 100
 
 
+class FastTwins(Twins):
+    """Counts the calls that the fast path has decided."""
+
+    fast = 0
+
+    def __init__(self, url):
+        super().__init__(url)
+        run_one = self.store._link.run_one
+
+        def counted(*command):
+            reply = run_one(*command)
+            self.fast += reply == 0 or reply.startswith(b"!")
+            return reply
+
+        self.store._link.run_one = counted
+
+    def admit(self, key, terms, amounts, hold):
+        ticket = self.store.admit(key, terms, amounts, hold)
+        (expected,) = self.expect([Ask(key, terms, amounts, "hold" if hold else "spend")])
+        assert ticket == expected.ticket if hold else bool(ticket) == bool(expected.ticket)
+
+
+PLAIN = [
+    *(([limit], []) for limit in ["9/s", "70/4s", "19/s fixed", "7/0.9s bucket 5", *VAST[3:5]]),
+    (["40/3s first-call"], []),
+    (["12/s", "400/minute calendar"], []),
+    (["20/s", "150 tokens/5s", "200/10s fixed"], []),
+    (["9/s"], ["60/3s"]),
+    (["30/s fixed"], ["20/s bucket 9", "500/minute calendar"]),
+    ([], ["25/s"]),
+]
+
+
 @pytest.mark.parametrize("url", ["redis_url", "cluster_url"])
-@pytest.mark.parametrize("limit", ["3/s", "70/4s", "9/s fixed", "7/0.9s bucket 3", *VAST[3:5]])
-@shrinkable(1800)
-def test_the_fast_path_does_what_the_ledger_does(url, limit, request, steps):
-    twins, terms = Twins(request.getfixturevalue(url)), terms_of([limit])
-    twins.allow("first", terms)  # which may have to fetch the origin
-    assert twins.allow("first", terms)
-    for step, dice in with_dice(limit, steps):
+@pytest.mark.parametrize(("own", "overall"), PLAIN, ids=str)
+@shrinkable(1400)
+def test_the_fast_path_does_what_the_ledger_does(url, own, overall, request, steps):
+    twins, terms = FastTwins(request.getfixturevalue(url)), terms_of(own, overall)
+    for step, dice in with_dice(own, steps):
         twins.clock.advance(dice.choice([0, 0.001, 0.01, 0.02, 0.05] * 20 + [1, 5]))
         key, luck = dice.choice("aaab"), dice.random()
         if luck < 0.01 and url == "redis_url":
             twins.clock.jump(-dice.random())
         elif luck < 0.1:
-            twins.play(dice, [terms])
-        elif luck < 0.2 and step > 1600:
-            twins.play(dice, [random_terms(dice, SHARED, step > 1720)])
-        twins.allow(key, terms)
+            twins.play(dice, [terms], reports=0.03 * (step > 1000))
+        elif luck < 0.2 and step > 1200:
+            twins.play(dice, [random_terms(dice, SHARED, step > 1320)])
+        amounts = {"": dice.choice([1, 1, 2]), "tokens": dice.randint(0, 9)}
+        twins.admit(key, terms, amounts, hold := dice.random() < 0.5 * (step % 400 > 200))
+        if hold and twins.tickets and dice.random() < 0.9:
+            twins.apply([Amend(*twins.tickets.pop(), {}, True)])
         if luck > 0.5:
-            twins.apply([Ask(key, terms, {"": 1}, "look")])
+            twins.apply([Ask(key, terms, amounts, "look")])
+    if len(steps) > 600 and not (
+        (own[:1] and own[0] in VAST) or (overall and url == "cluster_url")
+    ):
+        assert twins.fast > 50
 
 
-def test_the_fast_path_rounds_a_long_log_as_the_ledger_does(redis_url):
-    dice, twins, terms = random.Random(0), Twins(redis_url), terms_of(["1900/10s"])
-    for step in range(5000):
+@pytest.mark.parametrize("hold", [False, True])
+def test_the_fast_path_rounds_long_logs_as_the_ledger_does(redis_url, hold):
+    dice, twins = random.Random(0), FastTwins(redis_url)
+    terms = terms_of(["1900/10s", "9000/minute"])
+    for step in range(4000):
         twins.clock.advance(dice.random() / 100)
-        assert twins.allow("a", terms)
+        twins.admit("a", terms, {"": 1}, hold)
         if step % 10 == 0:
             twins.apply([Ask("a", terms, {"": dice.randint(1, 1900)}, "look")])
+    assert twins.fast > 3600
 
 
 def test_a_bucket_that_is_never_empty_still_counts_single_calls(redis_url, clock):

@@ -89,7 +89,7 @@ class History:
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.slow
 async def test_no_span_is_over_the_limit_and_no_waiter_is_left_behind(seed, sqlite_url):
-    history = History(seed, sqlite_url if seed < 3 else None)
+    history = History(seed, sqlite_url if seed < 8 else None)
     for number in range(1, 200):
         await history.step(number)
     _, left_behind = await asyncio.wait(history.tasks, timeout=90)

@@ -369,7 +369,7 @@ class Gate:
     def _note_return(self, call: Call, ticket: Ticket, wait: bool) -> bool:
         """See to it that the store will be told. False if the caller should do that now."""
         now, returns = self.clock.monotonic(), self._driver.returns
-        thick = self._shared and not self.clock.fake and returns.are_thick(now)
+        thick = returns.may_wait and returns.are_thick(now)
         if thick and call.terms.slack >= _AMPLE_SLACK and not (wait and self._admission.keeper):
             returns.add(call, ticket, now - self._early(call))
             self._driver.batcher().go_within(DELAY / SECOND)

@@ -27,6 +27,7 @@ class Returns:
     """Every trip to the store passes through `apply`, and takes along what is untold."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
+        self.may_wait = store.shared and not clock.fake  # no timer runs on a fake clock
         self._store = store
         self._clock = clock
         self._untold: deque[_Return] = deque()

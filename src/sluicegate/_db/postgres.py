@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import selectors
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 from ..errors import StoreUnavailable
 from .faults import StoreDamaged, check_version
 from .locking import locked
+from .sockets import has_input
 
 try:
     import psycopg
@@ -151,13 +151,9 @@ class PostgresLink:
         return StoreUnavailable(f"The PostgreSQL store {self.address} is unavailable: {cause}.")
 
 
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-
-
 def _hung_up(connection: Connection) -> bool:
     """Notice a restart of the server before a call is lost to it."""
-    with suppress(psycopg.Error), _Selector() as selector:
-        selector.register(connection.fileno(), selectors.EVENT_READ)
-        while selector.select(0):
+    with suppress(psycopg.Error):
+        while has_input(connection.fileno()):
             connection.pgconn.consume_input()
     return connection.closed

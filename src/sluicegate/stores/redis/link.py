@@ -25,6 +25,7 @@ from redis.exceptions import (
     TryAgainError,
 )
 
+from ..._db.sockets import has_input
 from ...errors import StoreUnavailable
 from .url import Node, Target
 
@@ -166,8 +167,10 @@ class Link:
             self._idle, self._pid = {}, os.getpid()
         while connection := _pop(self._idle.get(node, [])):
             # One that the server has closed must be found out before a command is entrusted to it.
+            # `can_read` is sure, but takes a fifth of the time of a decision.
             try:
-                if not connection.can_read():
+                socket = getattr(connection, "_sock", None)
+                if (socket and not has_input(socket.fileno())) or not connection.can_read():
                     return connection
             except RedisError:
                 pass

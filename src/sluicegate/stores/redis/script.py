@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +14,6 @@ from ...clock import Clock
 from ...windows import Calendar, Rule, rule_of
 from ..contract import (
     Amend,
-    Amounts,
     Answer,
     Ask,
     Lease,
@@ -26,7 +25,9 @@ from ..contract import (
     Restart,
     Resume,
     Terms,
+    Ticket,
 )
+from ..ledger import MOST_STATES
 from ..sql.rows import FORMAT, row_key
 from .link import Command, Keyed
 
@@ -52,6 +53,8 @@ _DECIDE_SHA = hashlib.sha1(_DECIDE, usedforsecurity=False).hexdigest().encode()
 SCRIPTS = {_DECIDE_SHA: _DECIDE}
 ADOPT = _source("adopt")
 
+_MOST_KINDS = 256
+
 _json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _context = struct.Struct("<BBdd").pack
 
@@ -73,7 +76,7 @@ class Script:
         self._created = clock.wall() if clock.fake else clock.monotonic()
         self._terms: WeakKeyDictionary[Terms, str] = WeakKeyDictionary()
         self._calendars = _Calendars(clock)
-        self._fast_calls: dict[bool, tuple[Terms, str, bytes, bytes]] = {}
+        self._fast_texts: dict[Hashable, Sequence[bytes]] = {}
 
     def call(self, shard: bytes, ops: Sequence[Op | ShardOp], placement: Placement) -> Keyed:
         keys: dict[str | None, int] = {None: 1}
@@ -85,18 +88,36 @@ class Script:
         names = [shard + row_key(key) for key in keys]
         return shard, [b"EVALSHA", _DECIDE_SHA, b"%d" % len(names), *names, request, self._time()]
 
-    def fast_call(self, shard: bytes, key: str, terms: Terms, spread: bool) -> Command:
-        """`call` for spending 1 under terms that `fit_fast_path`. The reply may be just 1 or 0."""
-        calendars, fast = self._calendars.text(), self._fast_calls.get(spread)
-        if not fast or fast[0] is not terms or fast[1] != calendars:
-            ask = Ask(key, terms, {"": 1}, "spend")
-            request = self.call(shard, [ask], {"spread": spread})[1][-2]
-            (rule,) = terms.own
-            limit = struct.pack("<dddB", rule.period, rule.count, rule.capacity, spread)
-            limit += f"{rule.limit.window}\0{rule.state_key}\0".encode()
-            fast = self._fast_calls[spread] = terms, calendars, request, limit
+    def fast_call(self, shard: bytes, ask: Ask, spread: bool, explain: bool) -> Command | None:
+        """`call` for one ask, which the fast path tries first. None if that could never serve."""
+        key, terms, amounts, mode, source, _, _ = ask
+        kind = terms, mode, source, spread, explain, self._calendars.text(), *amounts.items()
+        if (texts := self._fast_texts.get(kind)) is None:
+            if len(self._fast_texts) >= _MOST_KINDS:
+                self._fast_texts = {}
+            texts = self._fast_texts[kind] = self._texts_for(shard, ask, spread, explain)
+        if not texts:
+            return None
         own = shard + row_key(key)
-        return b"EVALSHA", _DECIDE_SHA, b"2", shard, own, fast[2], self._time(), fast[3]
+        return b"EVALSHA", _DECIDE_SHA, b"2", shard, own, texts[0], self._time(), texts[1]
+
+    def _texts_for(self, shard: bytes, ask: Ask, spread: bool, explain: bool) -> Sequence[bytes]:
+        terms = ask.terms
+        if not terms.shape or terms.learns or len(terms.rules) > MOST_STATES:
+            return ()
+        request = self.call(shard, [ask], {"spread": spread})[1][-2]
+        stated = bytes([len(terms.own), len(terms.overall), spread, explain])
+        for rule in terms.overall + terms.own:
+            kind, cost = rule.limit.window, ask.amounts[rule.measure]
+            hold = rule.margin if ask.mode == "hold" else 0
+            if not cost or (hold and kind == "bucket"):
+                return ()
+            stated += f"{kind}\0{rule.state_key}\0".encode()
+            stated += struct.pack("<5d", rule.period, rule.count, rule.capacity, cost, hold)
+            if type(rule) is Calendar:
+                _, (start, stop), (_, second), *_ = self._calendars.run_of(rule.state_key)
+                stated += struct.pack("<3d", start, stop, second)
+        return request, stated
 
     def learn_calendar(self, state_key: str, server_time: int) -> None:
         self._calendars.skew = server_time - self._clock.wall()
@@ -121,10 +142,12 @@ class Script:
         return text
 
 
-def fit_fast_path(terms: Terms, amounts: Amounts) -> bool:
-    if not len(terms.own) == len(terms.rules) == amounts[""] == 1:
-        return False
-    return not terms.last.measure and terms.last.limit.window in ("sliding", "fixed", "bucket")
+def fast_ticket(ask: Ask, reply: bytes) -> Ticket:
+    terms = ask.terms
+    numbers = map(int, struct.unpack_from(f"<{len(reply) // 8}d", reply, 1))
+    now = next(numbers)
+    shared = {rule.state_key: next(numbers) for rule in terms.overall} if terms.overall else {}
+    return now, ask.amounts, {rule.state_key: next(numbers) for rule in terms.own}, shared
 
 
 def answer_to(op: Op | ShardOp, now: int, reply: Any) -> Any:
@@ -184,9 +207,14 @@ class _Calendars:
         self._clock = clock
         self._state_keys: frozenset[str] = frozenset()
         self._cached = self._state_keys, range(0), ""
+        self._runs: dict[str, list[tuple[int, int]]] = {}
 
     def add(self, state_key: str) -> None:
         self._state_keys |= {state_key}
+
+    def run_of(self, state_key: str) -> list[tuple[int, int]]:
+        self.text()
+        return self._runs.get(state_key) or _run_of_windows(state_key, self._clock.wall())
 
     def text(self) -> str:
         if not (state_keys := self._state_keys):
@@ -196,7 +224,7 @@ class _Calendars:
         if cached_state_keys is not state_keys or now not in span:
             runs = {state_key: _run_of_windows(state_key, now) for state_key in state_keys}
             starts, ends = zip(*(run[1] for run in runs.values()), strict=True)
-            text = _json(runs)
+            text, self._runs = _json(runs), runs
             self._cached = state_keys, range(max(starts), min(ends)), text
         return text
 

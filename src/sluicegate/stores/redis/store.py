@@ -20,12 +20,14 @@ from ...sources import Source
 from ..contract import SPENT, Amend, Amounts, Answer, Ask, Lease, Op, Report, Store, Terms, Ticket
 from ..sql.rows import check_format, row_key
 from .link import Link
-from .script import ADOPT, SCRIPTS, Placement, Script, ShardOp, answer_to, fit_fast_path
+from .script import ADOPT, SCRIPTS, Placement, Script, ShardOp, answer_to, fast_ticket
 from .url import read_url
 
 SHARDS = 32
 _MOST_OPS = 500  # in one script, during which Redis serves nobody else
 _MOST_NEEDS = 100
+
+_REFUSED, _SPENT = Answer(), Answer(SPENT)
 
 _Call = tuple[bytes, Sequence[Op | ShardOp], Placement]
 
@@ -47,16 +49,33 @@ class RedisStore(Store):
     def admit(
         self, key: str, terms: Terms, amounts: Amounts, hold: bool, source: Source | None = None
     ) -> Ticket | None:
-        if not (hold or source or self._bound) and fit_fast_path(terms, amounts):
-            shard = self._shard_of(key) if self._cluster else self._home
-            command = self._script.fast_call(shard, key, terms, shard != self._home)
-            if type(reply := self._link.run_one(shard, command)) is int:
-                return SPENT if reply else None
-            if isinstance(decided := json.loads(reply.decode()), list):
-                return SPENT if isinstance(decided[1][0], dict) else None
-        return super().admit(key, terms, amounts, hold, source)
+        ask = Ask(key, terms, amounts, "hold" if hold else "spend", source)
+        return (self._decide_fast(ask, False) or self._decide([ask])[0]).ticket
 
     def apply(self, ops: Sequence[Op]) -> list[Answer]:
+        if len(ops) == 1 and isinstance(ask := ops[0], Ask) and not ask.lease:
+            answer = ask.mode in ("spend", "hold") and self._decide_fast(ask, True)
+            if answer:
+                return [answer]
+        return self._decide(ops)
+
+    def _decide_fast(self, ask: Ask, explain: bool) -> Answer | None:
+        """None if it is not decided. Unless it must `explain`, it may leave out the details."""
+        shard = self._home
+        if self._cluster:
+            if self._bound or ask.terms.has_overall:
+                return None
+            shard = self._shard_of(ask.key)
+        if not (command := self._script.fast_call(shard, ask, shard is not self._home, explain)):
+            return None
+        if not (reply := self._link.run_one(shard, command)):
+            return _REFUSED
+        if reply.startswith(b"!"):
+            return Answer(fast_ticket(ask, reply)) if explain or ask.mode == "hold" else _SPENT
+        decided = json.loads(reply.decode())
+        return answer_to(ask, *decided) if isinstance(decided, list) else None
+
+    def _decide(self, ops: Sequence[Op]) -> list[Answer]:
         answers: list[Answer] = []
         for start in range(0, len(ops), _MOST_OPS):
             some = ops[start : start + _MOST_OPS]

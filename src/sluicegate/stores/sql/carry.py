@@ -19,6 +19,7 @@ from ...windows import FOREVER, Auto, FirstCall, Rule, Sliding, rule_of
 from ..contract import Store
 from ..ledger import Record, SharedRecord, catch_up, pause
 from ..quotas import Heard
+from .archives import Archives
 from .rows import SHARED, Row, decode, encode
 
 KEYS_PER_STEP = 200
@@ -47,6 +48,9 @@ class Table:
         return [key for (key,) in found]
 
     def read(self, name: str, keys: Collection[bytes]) -> dict[bytes, Row]:
+        return Archives().read(lambda some: (self._select(name, some), self.now), [*keys]).rows
+
+    def _select(self, name: str, keys: Sequence[bytes]) -> dict[bytes, Row]:
         sql = "SELECT key, written, expires, value FROM throttle_records WHERE name = ? AND key IN"
         found = self._run(f"{sql} ({', '.join('?' * len(keys))})", name, *keys)
         return {key: Row(key, at, until, self._unpack(value)) for key, at, until, value in found}

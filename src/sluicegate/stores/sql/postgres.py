@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.resources import files
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,7 @@ from ..._db.postgres import Connection, PostgresLink
 from ...clock import Clock
 from ..contract import Amend, Answer, Lease, Op, Report
 from . import rows
+from .archives import Archives
 from .carry import SqlStore, Table
 
 _LINKS_PER_URL = 4
@@ -45,6 +47,7 @@ class PostgresStore(SqlStore):
         self._clock = clock
         self._created = clock.monotonic()
         self._sweeps = rows.Sweeps()
+        self._archives = Archives()
         self._installed = False
         self._writes_shared = True
 
@@ -52,27 +55,28 @@ class PostgresStore(SqlStore):
         return within(self._link.connection(), self._decide, ops)
 
     def _decide(self, db: Connection, ops: Sequence[Op]) -> list[Answer]:
-        keys = rows.row_keys(ops)
+        keys, unlocked = rows.row_keys(ops), partial(self._read, db, lock="nothing")
         if not self._installed:
             self._install(db)
         if rows.only_looks(ops):
-            found, now = self._read(db, keys, "nothing")
-            if rows.snapshot_serves(found, now):
-                return rows.apply(ops, found, now, now)[0]
+            seen, now, _ = self._archives.read(unlocked, keys)
+            if rows.snapshot_serves(seen, now):
+                return rows.apply(ops, seen, now, now)[0]
         if self._sweeps.due(ops, self._clock.monotonic()):
             self._sweep(db)
         # Callers lock just their key, so long as none of them changes what all keys share.
         while True:
             whole = self._writes_shared or len(keys) != 2
-            found, now = self._read(db, keys, "name" if whole else "key")
-            origin = now - (self._clock.monotonic() - self._created)
-            answers, changed = rows.apply(ops, found, now, origin)
+            locked = partial(self._read, db, lock="name" if whole else "key")
+            found = self._archives.read(locked, keys, unlocked)
+            origin = found.now - (self._clock.monotonic() - self._created)
+            answers, changed = rows.apply(ops, found.rows, found.now, origin)
             self._writes_shared = any(row.key == rows.SHARED for row in changed)
             if whole or not self._writes_shared:
                 break
             db.execute("ROLLBACK")
         durable = not all(isinstance(op, Amend | Lease | Report) for op in ops)
-        self._commit(db, changed, durable)
+        self._commit(db, self._archives.split(changed, found), durable)
         return answers
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ from ..ledger import Record, SharedRecord
 from ..quotas import Heard, Quota
 
 FORMAT = 2
-"""A record of format 1 is one of format 2 that has no holds in a bucket, no leases or quotas."""
+"""A record of format 1 is one of format 2 with no lease, quota, archive or hold in a bucket."""
 UPGRADE = f"UPDATE throttle_format SET version = {FORMAT} WHERE version < {FORMAT}"
 SHARED = b""
 SWEEP_ROWS = 20_000
@@ -159,6 +159,16 @@ def decode(key: bytes, value: bytes) -> Record:
         since, *quotas = json.loads(tail)
         heard = Heard(since, [Quota(*each) for each in quotas])
     return Record(states, unstated_since, paused_until, heard, leases)
+
+
+def logs_in(value: bytes) -> list[range]:
+    """Where each log's entries are, which is after its total."""
+    start, logs = value.index(b"\n") + 1, []
+    for state_key, length in _read_head(value[:start])[2].items():
+        if state_key.startswith("sliding:"):
+            logs.append(range(start + 8, start + 8 * length))
+        start += 8 * length
+    return logs
 
 
 @lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.resources import files
 from sqlite3 import Connection
 from weakref import WeakSet, WeakValueDictionary
@@ -15,6 +16,7 @@ from ...clock import Clock
 from ...windows import SECOND
 from ..contract import Amend, Answer, Ask, Lease, Op, Report
 from . import rows
+from .archives import Archives, Found
 from .carry import SqlStore, Table
 
 # A power cut can lose the last commits that were not synced. That only matters to a limit whose
@@ -57,6 +59,7 @@ class SqliteStore(SqlStore):
         self._clock = clock
         self._created = clock.wall()
         self._sweeps = rows.Sweeps()
+        self._archives = Archives()
         within(self._writer.write(durable=False), _install, site.path)
         self.apply([])
 
@@ -65,7 +68,7 @@ class SqliteStore(SqlStore):
             self._in_use = True
             self._shared.users.add(self)
         if rows.only_looks(ops):
-            found, now = within(self._reader.read(), self._read, ops)
+            found, now, _ = within(self._reader.read(), self._read, ops)
             if rows.snapshot_serves(found, now):
                 return rows.apply(ops, found, now, now)[0]
         return within(self._writer.write(any(map(_outlasts_a_reboot, ops))), self._decide, ops)
@@ -74,12 +77,16 @@ class SqliteStore(SqlStore):
         name = self._name
         if self._sweeps.due(ops, now := self._clock.wall()):
             self._sweeps.done(now, db.execute(_SWEEP, (name, now, rows.SWEEP_ROWS)).rowcount)
-        answers, changed = rows.apply(ops, *self._read(db, ops), self._created)
-        db.executemany(_WRITE, [(name, *row) for row in changed])
+        found = self._read(db, ops)
+        answers, changed = rows.apply(ops, found.rows, found.now, self._created)
+        db.executemany(_WRITE, [(name, *row) for row in self._archives.split(changed, found)])
         return answers
 
-    def _read(self, db: Connection, ops: Sequence[Op]) -> tuple[dict[bytes, rows.Row], int]:
-        keys, found = iter(rows.row_keys(ops)), {}
+    def _read(self, db: Connection, ops: Sequence[Op]) -> Found:
+        return self._archives.read(partial(self._select, db), rows.row_keys(ops))
+
+    def _select(self, db: Connection, wanted: Sequence[bytes]) -> tuple[dict[bytes, rows.Row], int]:
+        keys, found = iter(wanted), {}
         for key in keys:
             for row in db.execute(_READ_TWO, (self._name, key, next(keys, None))):
                 found[row[0]] = rows.Row(*row)

@@ -1,7 +1,7 @@
 -- The decision of ledger.py. Each op answers in JSON, written by hand since cjson rounds numbers.
 -- A record's `states` is a list; a state also has its `state_key`, and since when it is `unstated`.
 
-local KEEP_UNSTATED, MOST_STATES = 25 * 3600 * SECOND, 16
+local MOST_STATES = 16
 
 local function shallow(source)
   local copy = {}

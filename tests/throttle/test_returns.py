@@ -1,0 +1,136 @@
+"""A busy throttle tells a shared store of returns in groups, which ends each hold as before."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sluicegate import StoreUnavailable, Throttle
+from sluicegate._core.store_batcher import StoreBatcher
+from sluicegate.stores.contract import Amend
+from tests.support.relay import wait_until
+
+
+@pytest.fixture
+def grouping(monkeypatch):
+    """As on a real clock, except that no timer runs."""
+    monkeypatch.setattr(StoreBatcher, "go_within", lambda *_: None)
+
+    def on(throttle):
+        throttle._gate._driver.returns.may_wait = True
+        return throttle
+
+    return on
+
+
+def amendments_of(throttle, monkeypatch):
+    store, apply, told = throttle._gate._store, throttle._gate._store.apply, []
+
+    def spy(ops):
+        told.extend(op for op in ops if isinstance(op, Amend))
+        return apply(ops)
+
+    monkeypatch.setattr(store, "apply", spy)
+    return told
+
+
+def call(throttle, clock, times, takes=0.0001, cost=1):
+    for _ in range(times):
+        with throttle.permit(cost=cost) as permit:
+            clock.advance(takes)
+    return permit
+
+
+def test_a_hold_that_is_told_late_ends_when_its_call_returned(share, clock, grouping, monkeypatch):
+    throttle, other = grouping(share("50/10s")), share("50/10s")
+    told = amendments_of(throttle, monkeypatch)
+    call(throttle, clock, 50)
+    assert 20 <= len(told) < 25
+    assert other.status(cost=50).retry_after == pytest.approx(10.9999)
+    clock.advance(0.5)
+    assert throttle.status(cost=50).retry_after == other.status(cost=50).retry_after == 9.5
+
+
+@pytest.mark.parametrize(
+    ("limit", "takes"), [("900/s", 0.011), ("900/50ms", 0.001), ("900/s bucket 20", 0.002)]
+)
+def test_each_return_is_told_at_once_if_they_are_few_or_a_delay_would_cost_room(
+    share, clock, grouping, monkeypatch, limit, takes
+):
+    throttle = grouping(share(limit))
+    told = amendments_of(throttle, monkeypatch)
+    call(throttle, clock, 60, takes)
+    assert len(told) == 60
+
+
+@pytest.mark.slow
+def test_calls_that_share_an_entry_are_told_as_one(share, clock, grouping, monkeypatch):
+    throttle = grouping(share("2000/10s", "9000 tokens/minute"))
+    for _ in range(1100):
+        assert throttle.allow(cost={"tokens": 1})
+        clock.advance(0.001)
+    call(throttle, clock, 30, cost={"tokens": 3})
+    throttle.status()
+    told = amendments_of(throttle, monkeypatch)
+    call(throttle, clock, 300, cost={"tokens": 3})
+    calls, tokens = throttle.status().limits
+    assert len(told) < 20
+    assert (calls.remaining, tokens.remaining) == (570, 6910)
+    assert 10 <= calls.reset_after < 10.02
+    assert 60 <= tokens.reset_after < 60.12
+
+
+@pytest.mark.parametrize("limit", ["900 tokens/10s", "900 tokens/h bucket"])
+async def test_a_call_can_be_settled_before_its_return_is_told(share, clock, grouping, limit):
+    throttle = grouping(share(limit))
+    call(throttle, clock, 30, cost={"tokens": 10}).settle(tokens=4)
+    assert throttle.status().remaining == 606
+    await call(throttle, clock, 1, cost={"tokens": 10}).asettle(tokens=0)
+    assert throttle.status().remaining == 606
+
+
+def test_returns_that_the_store_may_have_missed_are_not_told_again(
+    share, clock, grouping, monkeypatch
+):
+    throttle = grouping(share("50/10s"))
+    call(throttle, clock, 50)
+
+    def down(ops):
+        raise StoreUnavailable("down")
+
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(throttle._gate._store, "apply", down)
+        throttle.status()
+    assert throttle.status(cost=50).retry_after == pytest.approx(10.9999)
+
+
+def test_a_child_that_python_was_not_told_of_leaves_its_parents_returns(
+    sqlite_url, clock, grouping, monkeypatch
+):
+    throttle = grouping(Throttle("50/10s", store=sqlite_url, name="api", clock=clock))
+    call(throttle, clock, 50)
+    told = amendments_of(throttle, monkeypatch)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    throttle.status()
+    assert not told
+
+
+def test_the_last_returns_of_a_run_are_told_unasked(sqlite_url):
+    throttle, other = (Throttle("300/h", margin=600, store=sqlite_url, name="api") for _ in "ab")
+    throttle._gate._driver.returns.are_thick = lambda now: True
+    for _ in range(3):
+        throttle(list)()
+        wait_until(lambda: other.status().limits[0].reset_after <= 3600)
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_has_told_all_its_returns(sqlite_url):
+    made = f"Throttle('300/10s', margin=600, store={sqlite_url!r}, name='api')"
+    program = (
+        "import sluicegate._core.gate as gate; gate.DELAY = 10**9\n"
+        f"from sluicegate import Throttle; call = {made}(list)\n"
+        "for _ in range(300): call()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert Throttle("300/10s", store=sqlite_url, name="api").status(cost=300).retry_after <= 10
