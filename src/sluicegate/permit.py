@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from weakref import ref
 
 from ._core.arguments import Cost, amounts_of
@@ -14,23 +13,14 @@ from ._core.call import ASKING, HELD, NEW, TAKEN, Call, Holder, current_owner
 from ._core.driver import Steps
 from ._core.gate import Gate
 from ._core.in_flight.places import Places
-from .errors import Throttled
 
 
 class Permit(Call):
     """The right to make one call. Use it in `with` or `async with`; `Throttle` makes it."""
 
+    _gate: Gate
     _confirmed = False
     _settled: dict[str, int] | None = None
-
-    def __init__(self, gate: Gate, key: str, cost: Cost, wait: int | None, priority: int) -> None:
-        self._gate = gate
-        self.key = key
-        self.cost = cost
-        self.wait = wait
-        self.priority = priority
-        self.stage = NEW
-        self.ticket = self.source = self.holder = None
 
     def __enter__(self) -> Self:
         if steps := self._gate.enter(self, False):
@@ -140,6 +130,26 @@ class Permit(Call):
         return dict.fromkeys(self.terms.plain_measures, amounts[""]) if "" in amounts else amounts
 
 
+P = TypeVar("P", bound=Permit)
+
+
+def new_permit(
+    kind: type[P], gate: Gate, key: str, cost: Cost, wait: int | None, priority: int
+) -> P:
+    """In place of `__init__`, which Python takes three times as long to call."""
+    permit = kind()
+    permit._gate = gate
+    permit.key = key
+    permit.cost = cost
+    permit.wait = wait
+    permit.priority = priority
+    permit.stage = NEW
+    permit.ticket = permit.source = permit.holder = permit.owner = permit.block = permit.token = (
+        None
+    )
+    return permit
+
+
 class _Exit:
     """A method whose bound form tells its permit how long the `with` block lasts.
 
@@ -172,16 +182,6 @@ class RequestPermit(WatchedPermit):
     """
 
     request = True
-
-    async def enter_in_a_crowd(self) -> None:
-        """`__aenter__`, but first asking outside the line, where many share a trip to the store."""
-        wait, self.wait, self.owner = self.wait, 0, current_owner(True)
-        try:
-            with suppress(Throttled):
-                await self._gate.arun(self._gate.admit(self, True, TAKEN, wait or 0))
-        finally:
-            self.wait = wait
-        await self.__aenter__()
 
     def keep_place(self) -> KeptPlace | None:
         """Call it inside `with`, to keep the place after that. None if there is none to keep."""

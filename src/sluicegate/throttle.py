@@ -27,7 +27,7 @@ from ._core.reporter import Reporter
 from .clock import Clock
 from .errors import Throttled
 from .limit import AUTO, Limit
-from .permit import Permit, RequestPermit, WatchedPermit
+from .permit import Permit, RequestPermit, WatchedPermit, new_permit
 from .replies import Advice, Headers, read_reply
 from .results import Outcome, Status
 from .sources import Source
@@ -132,7 +132,9 @@ class Throttle:
             gate.check_cost(cost, key)
             check_priority(priority)
         kind = WatchedPermit if gate.places else Permit
-        permit = kind(gate, key, cost, None if wait is None else wait_of(wait), priority)
+        permit = new_permit(
+            kind, gate, key, cost, None if wait is None else wait_of(wait), priority
+        )
         if source is not None:
             permit.source = check_source(source)
         return permit
@@ -148,13 +150,15 @@ class Throttle:
         """`permit`, for the HTTP clients and the proxy."""
         first = estimated(cost, self._gate.terms_of(key)) if callable(cost) else cost
         self._gate.check_cost(first, key)
-        permit = RequestPermit(self._gate, key, first, wait_of(wait), check_priority(priority))
+        permit = new_permit(
+            RequestPermit, self._gate, key, first, wait_of(wait), check_priority(priority)
+        )
         permit.estimate, permit.source = cost if callable(cost) else None, source
         return permit
 
     def _past_permit(self, key: str, sent: int, amounts: Amounts, source: Source | None) -> Permit:
         """For `obey`: a permit that any process took, at the store's time `sent`."""
-        permit = Permit(self._gate, key, amounts, None, 0)
+        permit = new_permit(Permit, self._gate, key, amounts, None, 0)
         permit.posted, permit.source = (sent, amounts, {}, {}), source
         return permit
 
@@ -412,7 +416,7 @@ class Throttle:
     def _permits_for(self, requests: Iterable[_Request]) -> list[Permit]:
         permits: list[Permit] = []
         for key, cost, *source in requests:
-            permits.append(permit := WatchedPermit(self._gate, key, cost, None, 0))
+            permits.append(permit := new_permit(WatchedPermit, self._gate, key, cost, None, 0))
             permit.source = check_source(*source) if source else None
         return permits
 

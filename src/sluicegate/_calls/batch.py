@@ -18,7 +18,7 @@ from .._core.arguments import Cost, Errors, check_priority, wait_of
 from .._core.call import TAKEN, current_owner, running_loop
 from .._core.gate import Gate
 from ..errors import StoreUnavailable, Throttled
-from ..permit import Permit, WatchedPermit
+from ..permit import Permit, WatchedPermit, new_permit
 from ..results import Outcome
 from .decorator import check_constants, is_async, made
 
@@ -260,7 +260,7 @@ class Batch(Generic[T, R]):
             await permit.acancel()
 
     async def _permit(self, job: _Job, wait: int | None) -> Permit:
-        permit = WatchedPermit(self._gate, job.key, job.cost, wait, job.priority)
+        permit = new_permit(WatchedPermit, self._gate, job.key, job.cost, wait, job.priority)
         permit.asked_for = self._caller
         self._permits.add(permit)
         await self._gate.arun(self._gate.admit(permit, True, TAKEN))

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from .._core.arguments import Cost, amounts_of, check_key, check_priority
 from .._core.gate import Gate
 from ..errors import Throttled
-from ..permit import Permit
+from ..permit import Permit, new_permit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -86,7 +86,8 @@ def wrap(
     constant = not any(map(callable, (key, cost, priority)))
 
     def permit_for(args: Any, kwargs: Any) -> Permit:
-        return Permit(
+        return new_permit(
+            Permit,
             gate,
             check_key(key(*args, **kwargs)) if callable(key) else key,
             cost(*args, **kwargs) if callable(cost) else cost,
@@ -97,7 +98,10 @@ def wrap(
     # These do what `with` does, only faster. No interrupt can land before a `token` is dropped.
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        permit = Permit(gate, key, cost, wait, priority) if constant else permit_for(args, kwargs)  # type: ignore[arg-type]
+        if constant:
+            permit = new_permit(Permit, gate, key, cost, wait, priority)  # type: ignore[arg-type]
+        else:
+            permit = permit_for(args, kwargs)
         try:
             try:
                 if steps := gate.enter(permit, False):
@@ -117,7 +121,10 @@ def wrap(
             raise
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        permit = Permit(gate, key, cost, wait, priority) if constant else permit_for(args, kwargs)  # type: ignore[arg-type]
+        if constant:
+            permit = new_permit(Permit, gate, key, cost, wait, priority)  # type: ignore[arg-type]
+        else:
+            permit = permit_for(args, kwargs)
         try:
             try:
                 if steps := gate.enter(permit, True):

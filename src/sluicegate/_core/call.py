@@ -61,17 +61,17 @@ class Call:
     terms: Terms
     ticket: Ticket | None
     asked_at: int
+    source: Source | None
+    owner: Owner
+    holder: Holder | None
+    block: Callable[[], object] | None
+    token: object
 
-    source: Source | None = None
     posted: Ticket | None = None  # its ticket, once that has gone to the store in the background
     time_waited = 0
     estimate: Estimate | None = None  # where `cost` comes from, if it is a guess
-    owner: Owner = None
     asked_for: Owner = None  # who waits for it, if it will be handed to another to make
     request = False
-    holder: Holder | None = None
-    block: Callable[[], object] | None = None
-    token: object = None
 
 
 class _Thread(threading.local):
@@ -82,12 +82,13 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_modules = sys.modules
 
 
 def current_task() -> Any:
     # Importing asyncio would double the time that importing Sluicegate takes.
     try:
-        asyncio = sys.modules.get("asyncio")
+        asyncio = _modules.get("asyncio")
         return asyncio and (loop := asyncio._get_running_loop()) and asyncio.current_task(loop)
     except AttributeError:
         return None  # another thread is still importing it
@@ -104,14 +105,22 @@ def running_loop() -> Any:
 
 
 def current_owner(awaited: bool) -> Owner:
-    if "asyncio" in sys.modules and (task := current_task()):
-        hash(owner := ref(task))  # which it remembers, and could not work out once the task is gone
-        return owner
+    try:  # as `current_task` does
+        asyncio = _modules.get("asyncio")
+        if (
+            asyncio
+            and (loop := asyncio._get_running_loop())
+            and (task := asyncio.current_task(loop))
+        ):
+            hash(owner := ref(task))  # it remembers that, and could not work it out later
+            return owner
+    except AttributeError:
+        pass
     if awaited:
         return None
     # Greenlets share the local if gevent patched the standard library after it was made.
     number, me = _thread.me
-    return me if threading.get_ident() == number else threading.get_ident()
+    return me if (now := threading.get_ident()) == number else now
 
 
 def loop_of(owner: Owner) -> object:

@@ -89,7 +89,7 @@ class Gate:
         self.places = self._admission.places
         direct = None if self.clock.fake else self.places  # which saves a call each way
         self._acquire = direct.acquire if direct else self._admission.acquire
-        self._release = direct.leave if direct else self._admission.release
+        self._direct = direct
         self._counts_calls = bool(self.places) or self.clock.fake
 
     def terms_of(self, key: str) -> Terms:
@@ -236,7 +236,11 @@ class Gate:
         if self._counts_calls:
             if wait and self._shared and self._end_lease(call):
                 return self._tell_and_end(call)
-            self._release(call)
+            if self._direct and (holder := call.holder):
+                self._direct.release(holder)
+                call.holder = None
+            else:
+                self._admission.release(call)
         return None
 
     def abandon(self, calls: Iterable[Call]) -> None:

@@ -50,22 +50,31 @@ class Places:
             self._lock.acquire()
             if len(self._taken) >= self._concurrency:
                 return False
-            if terms and not terms.has_places:
-                self._taken[holder := self._hold(call, None)] = None
-            else:
-                if (of_key := self._by_key.get(call.key)) is None:
-                    of_key = self._add_key(call.key)
+            key, of_key = call.key, None
+            if not terms or terms.has_places:
+                if (of_key := self._by_key.get(key)) is None:
+                    of_key = self._add_key(key)
                 most_of_key, most = terms.most_at_once if terms else (FOREVER, FOREVER)
                 if len(of_key) >= most_of_key or len(self._taken) >= most:
                     return False
-                self._taken[holder := self._hold(call, None)] = of_key[holder] = None
+            # What a holder refers to is kept in no local, since a traceback would keep that alive.
+            block = call.block
+            if not (block and block()):
+                block, call.token = None, call.token or {None}
+            holder = Holder(block() if block else call.token, self._on_gone)
+            holder.key, holder.owner, holder.request = key, (owner := call.owner), call.request
+            holder.over, holder.first, holder.lease = False, None, None
+            holder.others, call.holder = [], holder
+            self._taken[holder] = None
+            if of_key is not None:
+                of_key[holder] = None
         finally:
             try:  # noqa: SIM105
                 self._lock.release()
             except RuntimeError:
                 pass
-        if holder.owner and not holder.request:
-            self._lenders[holder.owner, holder.key] = holder
+        if owner and not holder.request:
+            self._lenders[owner, key] = holder
         return True
 
     def borrow(self, call: Call) -> bool:
@@ -78,7 +87,7 @@ class Places:
             return False
         if call.request and any(each.request for each in lender.sharers()):
             return False
-        holder = self._hold(call, lender.first or lender)
+        holder = self._share(call, lender.first or lender)
         if lender.over:
             self.release(holder)
             return False
@@ -91,7 +100,7 @@ class Places:
     def adopt(self, call: Call) -> None:
         """Put the call's place in the name of its present owner."""
         if (before := call.holder) and not before.over:
-            holder = self._hold(call, before.first or before)
+            holder = self._share(call, before.first or before)
             self.release(before)
             if call.owner and not call.request:
                 self._lenders.setdefault((call.owner, call.key), holder)
@@ -162,16 +171,12 @@ class Places:
             self._by_key = {each: places for each, places in self._by_key.items() if places}
         return self._by_key.setdefault(key, {})
 
-    def _hold(self, call: Call, first: Holder | None) -> Holder:
-        # What it refers to is kept in no local, since a traceback would keep that alive.
+    def _share(self, call: Call, first: Holder) -> Holder:
         if not (block := call.block) or not block():
             block, call.token = None, call.token or {None}
         holder = Holder(block() if block else call.token, self._on_gone)
         holder.key, holder.owner, holder.request = call.key, call.owner, call.request
         holder.over, holder.first, call.holder = False, first, holder
-        if not first:
-            holder.others, holder.lease = [], None
-            return holder
         first.others += (holder,)
         if block:
             call.token = None  # at once, lest an interrupt leave the call with two holders
