@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sluicegate.stores.contract import Ask
+from tests.support.relay import wait_until
 
 
 def trips_of(throttle, monkeypatch, then=lambda: None):
@@ -89,6 +90,24 @@ async def test_a_permit_that_aged_behind_slow_callers_is_taken_afresh(share, clo
 
     await asyncio.gather(*await at_once(throttle, monkeypatch, [hog() for _ in range(12)]))
     assert min(left) >= 0.5
+
+
+def test_a_thread_that_found_no_line_keeps_its_turn_while_it_asks(share, clock, monkeypatch):
+    throttle, asking = share("1/10s"), threading.Event()
+    admit = throttle._gate._store.admit
+    assert throttle.allow()
+
+    def slow_refusal(*arguments):
+        asking.set()
+        wait_until(lambda: throttle.status().waiting)
+        return admit(*arguments)
+
+    monkeypatch.setattr(throttle._gate._store, "admit", slow_refusal)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(throttle(clock.now))
+        asking.wait()
+        second = pool.submit(throttle(clock.now))
+    assert (first.result(), second.result()) == (10, 20)
 
 
 @pytest.mark.slow

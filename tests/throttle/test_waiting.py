@@ -2,6 +2,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -227,14 +228,15 @@ def test_an_admission_that_comes_later_than_its_margin_is_asked_for_again(
     share, clock, monkeypatch, call, limit
 ):
     throttle, delays = share(limit, concurrency=1), iter([0.75])
-    apply = throttle._gate._store.apply
+    store = throttle._gate._store
 
-    def slow_reply(ops):
-        answers = apply(ops)
+    def slow_reply(ask, *arguments):
+        answer = ask(*arguments)
         clock.advance(next(delays, 0))
-        return answers
+        return answer
 
-    monkeypatch.setattr(throttle._gate._store, "apply", slow_reply)
+    for name in "apply", "admit":
+        monkeypatch.setattr(store, name, partial(slow_reply, getattr(store, name)))
     call(throttle)
     assert (clock.now(), throttle.status().retry_after) == (0.75, 1)
     throttle.run(list, key="its seat is free")

@@ -43,6 +43,7 @@ class Admission:
         self._clock = clock
         self._reporter = reporter
         self._store = store
+        self._busy_until = clock.monotonic()  # an interrupt can keep `try_now` from resetting it
         self._shared = store.shared
 
     def count_places(self, concurrency: int | None, at_once: bool) -> None:
@@ -94,8 +95,11 @@ class Admission:
 
         If it says no, the call may be left with a ticket that came too late, for `wait`.
         """
-        call.stage, asked_at = ASKING, self._clock.monotonic()
+        call.turn = next(self.lines.turns)
+        if (asked_at := self._clock.monotonic()) < self._busy_until:
+            return False  # in a line, threads share their trips
         try:
+            call.stage, self._busy_until = ASKING, asked_at + SECOND
             with suppress(StoreUnavailable):
                 if self.acquire(call, terms):
                     call.terms, call.asked_at = terms, asked_at
@@ -104,6 +108,7 @@ class Admission:
                 call.stage = HELD
             return call.stage == HELD
         finally:
+            self._busy_until = asked_at
             if call.stage != HELD:
                 call.stage = NEW
                 self.release(call)

@@ -68,6 +68,7 @@ class Call:
     token: object
 
     posted: Ticket | None = None  # its ticket, once that has gone to the store in the background
+    turn = 0  # in its line, if it asked the store before it joined that
     time_waited = 0
     estimate: Estimate | None = None  # where `cost` comes from, if it is a guess
     asked_for: Owner = None  # who waits for it, if it will be handed to another to make

@@ -46,7 +46,7 @@ class Waiter(Alarm):
         self.owner = call.owner or call.asked_for
         self.in_flight = in_flight
         self.rank = not in_flight, -call.priority
-        self.turn = 0
+        self.turn = 0 if in_flight else call.turn
 
     def gone(self) -> bool:
         return self.left or (self.loop is not None and self.loop.is_closed())
@@ -90,12 +90,12 @@ class Lines:
         self._asides: dict[str, set[Hashable]] = {}  # by key, the names of its other lines
         self.shared = Line()
         self.count = 0
-        self._turns = count(1)
+        self.turns = count(1)
         self._lock = threading.RLock()
 
     def join(self, waiter: Waiter, stalled: bool) -> None:
         with self._lock:
-            waiter.turn = waiter.turn or next(self._turns)
+            waiter.turn = waiter.turn or next(self.turns)
             line = self.by_key.setdefault(waiter.line, Line())
             line.stalled |= stalled
             before = line.head()
@@ -295,7 +295,7 @@ class Lines:
         return head
 
     def _enter_shared(self, waiter: Waiter) -> None:
-        waiter.shared_turn = waiter.shared_turn or next(self._turns)
+        waiter.shared_turn = waiter.shared_turn or next(self.turns)
         if self.shared.find(waiter, waiter.shared_turn) is None:
             self.shared.add(waiter, waiter.shared_turn)
 
