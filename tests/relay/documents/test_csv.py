@@ -176,3 +176,15 @@ def test_in_a_sheet_a_value_is_never_a_formula(value, written):
     template = '=A1,$json.v,"$!json.none$json.v"'
     assert render(template, {"v": value}, EscapeContext.SHEET) == f'=A1,{written},"{written}"'
     assert render(template, {"v": value}, EscapeContext.CSV) == f'=A1,{value},"{value}"'
+
+
+@pytest.mark.parametrize("cell", ["1", '"a\nb"'])
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_row_of_endless_cells_is_refused(cell, delimiter):
+    with pytest.raises(Refusal, match="Row 1 has more than 100,000 cells"):
+        bodies("split.csv = true", delimiter.join([cell] * 100_001).encode())
+
+
+def test_delimiters_inside_a_cell_are_no_columns():
+    [part] = bodies("split.csv = true", b'a,b\n1,"' + b",;" * 150_000 + b'"')
+    assert json.loads(part) == {"a": "1", "b": ",;" * 150_000}

@@ -2,15 +2,20 @@
 
 import json
 import random
+import re
 import tracemalloc
 
 import pytest
 
-from sluicegate.relay.documents import large_json, large_xml
-from sluicegate.relay.documents.xpath_reach import needed_whole
+from sluicegate.relay.documents.large import json as large_json
+from sluicegate.relay.documents.large import room
+from sluicegate.relay.documents.large import xml as large_xml
+from sluicegate.relay.documents.large.reach import needed_whole
 from sluicegate.relay.part import Part
 from sluicegate.relay.refusal import Refusal
 from sluicegate.relay.splitting import Bounds, by_xpath, splitter
+from sluicegate.relay.templates import EscapeContext, Template, scope
+from tests.support.steps import shape
 
 ROUNDS = 40
 
@@ -22,10 +27,13 @@ def outcome(split, body):
         return refusal.status, refusal.detail
 
 
-def both_ways(split, body, chance):
+def both_ways(split, body, chance, outcome=outcome):
     plain = outcome(split, body)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(by_xpath, "LARGE", 0)
+        for module in (by_xpath, scope, large_xml):
+            patch.setattr(module, "fits", lambda data, room: False)
+        patch.setattr(large_json, "_fits", lambda text, room: False)
+        patch.setattr(large_json, "_FEW_NAMES", chance.choice([0, 2]))
         patch.setattr(large_xml, "SHORTEST_STRETCH", chance.choice([1, 7, 40, 300]))
         patch.setattr(large_xml, "_MOST_PAUSES", 10_000)
         patch.setattr(large_json, "LARGE", 0)
@@ -41,7 +49,9 @@ def damaged(text, chance, signs):
 
 
 BETWEEN = ["", "", "x", "1", " é😀\r\n", "&amp;&#10;", "<![CDATA[<a>]]>", "<!-- <b> -->", "<?p i?>"]
+BETWEEN += ["2", "&#13;", "<![CDATA[]]>"]
 ATTRIBUTES = ["", "", ' n="1"', " n='2' g:k='>'", ' xmlns="urn:d"', ' xmlns:g="urn:other" n="3"']
+ATTRIBUTES += [' m="1&#10;" xml:lang="en"', ' xmlns:h="urn:g" h:k="1" g:n="2"']
 
 
 def element(chance, depth=0):
@@ -107,6 +117,140 @@ def test_xml_gives_the_same_parts_streamed(path):
 )
 def test_a_path_that_may_need_the_whole_document_is_not_streamed(path):
     assert needed_whole(path, {}) is None
+
+
+AXES = [""] * 8 + [
+    f"{axis}::"
+    for axis in (
+        *("self", "parent", "ancestor", "ancestor-or-self", "descendant", "descendant-or-self"),
+        *("following", "following-sibling", "preceding", "preceding-sibling"),
+    )
+]
+TESTS = [*"aabbcc", "g:a", "g:*", "bound:a", "*", "text()", "node()", "comment()"]
+PREDICATES = [
+    *("1", "2", "last()", "position() > 1", "@n", "@n = 1", "local-name() = 'b'", "lang('en')"),
+    *("{}", "not({})", "{} = 'x'", "{} != {}", "count({}) = 2", "-{} < 0 or {}", "{} and @m"),
+    *("contains({}, '1')", "string-length() > 2", "name({}) = 'a'", "sum({}) * 2 >= 2", "({})[2]"),
+]
+
+
+def any_path(chance, depth=0):
+    def step():
+        if chance.random() < 0.2:
+            return chance.choice(["..", "..", ".", "@n", "@*", "@g:k"])
+        text = chance.choice(AXES) + chance.choice(TESTS)
+        while depth < 2 and chance.random() < 0.35:
+            inner = any_path(chance, depth + 1), any_path(chance, depth + 1)
+            text += f"[{chance.choice(PREDICATES).format(*inner)}]"
+        return text
+
+    path = chance.choice(["", "", "/a/", "//"]) + step()
+    while chance.random() < 0.4:
+        path += chance.choice(["/", "/", "//"]) + step()
+    around = chance.choice(["{}"] * 9 + ["({})[2]", "({})/b", "{} | c"])
+    return around.format(path)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
+def test_any_path_gives_the_same_parts_from_a_projection(seed):
+    chance, found = random.Random(seed), 0
+    for _ in range(8 * ROUNDS):
+        path, body = any_path(chance), document(chance).encode()
+        split = splitter(xpath=path, namespaces={"bound": "urn:g"})
+        plain, projected = both_ways(split, body, chance)
+        if projected != plain:
+            assert "of memory" in projected[1], path
+            assert re.search(r"node\(|comment\(|//(\.|[\w-]+::)", path)  # may leave the root
+        else:
+            found += bool(plain)
+    assert found > ROUNDS
+
+
+def rendered(template, body):
+    try:
+        return template.render(scope.Scope(Part(body, "")), EscapeContext.TEXT)
+    except Refusal as refusal:
+        return refusal.status, refusal.detail
+
+
+@pytest.mark.slow
+def test_a_template_reads_the_same_from_a_projection():
+    chance, results = random.Random(1), set()
+    loop = '#foreach($n in $xpath("{}"))($n|$!n.xpath("{}"))#end $xpath("count({})")'
+    for _ in range(8 * ROUNDS):
+        paths = [any_path(chance, 1) for _ in range(3)]
+        template = Template(loop.format(*paths), {"bound": "urn:g"})
+        plain, projected = both_ways(template, document(chance).encode(), chance, rendered)
+        if "of memory" not in projected[1]:
+            assert projected == plain, paths
+            results.add(plain)
+    assert len(results) > ROUNDS // 2
+
+
+def export(count, filler="<x/>y" * 30):
+    items = "".join(f'<item n="{n}"><price>{n % 3}</price>{filler}</item>' for n in range(count))
+    return f'<shop kind="a"><head><least>2</least></head>{items}</shop>'.encode()
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr(room, "LEAST", 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "numbers"),
+    [
+        ("//item[1]", [0]),
+        ("/shop/item[last()]", [1999]),
+        ("(//item)[position() > 1998]", [1998, 1999]),
+        ("//item[../@kind = 'a'][@n < 2]", [0, 1]),
+        ("//item[@n < 6][price = /shop/head/least]", [2, 5]),
+        ("//price[. = 2][../@n < 6]/..", [2, 5]),
+        ("//*[local-name() = 'item'][2] | /*/*[4]", [1, 2]),
+        ("//item[@n = 7]/following-sibling::item[1]", [8]),
+    ],
+)
+def test_a_path_takes_memory_only_for_what_it_names(little_room, path, numbers):
+    parts = outcome(splitter(xpath=path), export(2000))
+    assert [int(re.match(rb'<item n="(\d+)', part)[1]) for part, _ in parts] == numbers
+    assert all(part.count(b"<x/>y") == 30 for part, _ in parts)
+
+
+def test_a_split_goes_on_from_a_projection_when_an_element_outgrows_the_room(little_room):
+    body = (
+        b"<r><a><b>1</b></a>" + b"<c/>" * 40_000 + b"<a><b>2</b>" + b"<c/>" * 200_000 + b"</a></r>"
+    )
+    parts = outcome(splitter(xpath="//a/b[1]"), body)
+    assert [part for part, _ in parts] == [b"<b>1</b>", b"<b>2</b>"]
+
+
+def test_templates_that_read_different_things_each_get_their_own_projection(little_room):
+    steps = (
+        "max_body = '1MB'\nwhere = '$xpath(\"count(//item)\") == 2000'\nkey = '$xpath(\"head\")'"
+    )
+    assert [part.key for part in shape(steps, export(2000)).parts] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "body", "cause"),
+    [
+        ("split.xpath = '(//x)[1]'", export(2000), r"The XPath \(//x\)\[1\] needs so much"),
+        ("key = '$xpath(\"count(//x)\")'", export(2000), r"The XPath count\(//x\) needs so much"),
+        (
+            "split.xpath = '/a'",
+            b"<a %b/>" % b" ".join(b'a%d=""' % n for n in range(30_000)),
+            "thousands of attributes",
+        ),
+        ("key = '#set($json[0] = 1)k'", json.dumps([{}] * 90_000).encode(), "changes a list"),
+    ],
+    ids=["split", "template", "attributes", "changes"],
+)
+def test_what_cannot_fit_is_refused_until_max_body_allows_it(little_room, steps, body, cause):
+    with pytest.raises(Refusal, match=f"{cause}.*raise the flow's max_body") as refused:
+        shape(f"{steps}\nmax_body = '1MB'", body)
+    assert refused.value.status == 422
+    assert len(shape(f"{steps}\nmax_body = '30MB'", body).parts) == 1
 
 
 def test_malformed_xml_is_refused_in_the_same_words_streamed():
@@ -175,6 +319,32 @@ def test_json_gives_the_same_parts_streamed(path):
         assert streamed == plain
         found += isinstance(plain, list) and len(plain)
     assert found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "$json $tojson($json) $json.size() $json.isEmpty() $!json.empty $!json.a $!json[-1]",
+        "#foreach($v in $json)$foreach.last $!v $!v.b $!v.get(0) $!v.contains(1)#{else}none#end",
+        "#foreach($k in $json.keySet())$k $!json.get($k) $json.containsKey('c')#end",
+        "$!json.values() $!json.keySet().get(1) $!tojson($json.entrySet()) $!json.indexOf(true)",
+        "#if($json.a == $json.b)same#end #if($json)full#end $!fromjson($body).a $tojson([$json])",
+        "#foreach($v in $json)$!v.put('z', 1)$!v.add(2)#end $tojson($json)",
+    ],
+)
+def test_a_template_reads_the_same_from_large_json(source):
+    template, chance, results = Template(source), random.Random(source), set()
+    for _ in range(ROUNDS):
+        plain, large = both_ways(template, value(chance).encode(), chance, rendered)
+        assert large == plain
+        results.add(plain)
+    assert len(results) > 5
+
+
+def test_true_is_not_1_inside_a_large_value():
+    split = splitter(jsonpath="$[?@ == $[0]]")
+    plain, large = both_ways(split, b'[[{"a":1}],[{"a":true}]]', random.Random(1))
+    assert large == plain == [(b'[{"a":1}]', "application/json")]
 
 
 def test_malformed_json_is_refused_in_the_same_words_streamed():

@@ -1,17 +1,26 @@
 """Reads the fields of a form post."""
 
-from collections.abc import Iterator
+import binascii
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from email import message_from_bytes
-from email.message import EmailMessage
+from email.parser import BytesHeaderParser
 from email.policy import HTTP
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 from ..refusal import Refusal
 from . import deadline, media
 
 MAX_FIELDS = 10_000
 _TOO_MANY = f"The form has more than {MAX_FIELDS:,} fields."
+_LONGEST_HEADERS = 64 * 2**10
+_SOME = re.compile(rb".{1,16384}+[^%]*+", re.S)
+_HEADERS = re.compile(rb"(?:(?:[!-9;-~]*+:|[ \t])[^\r\n]*+(?:\r\n?|\n)?)*+(?:\r\n?|\n)?")
+_UNPACK: dict[str, Callable[[bytes], bytes]] = {
+    "base64": lambda content: binascii.a2b_base64(content + b"=="),
+    "quoted-printable": binascii.a2b_qp,
+}
+_headers = BytesHeaderParser(policy=HTTP).parsebytes
 
 
 class Field(str):
@@ -49,7 +58,8 @@ def url_encoded(body: bytes, content_type: str) -> list[tuple[str, str]]:
     charset = media.charset_of(content_type)
     text, codec = media.decode(body, charset).strip("\r\n"), media.codec_for(charset or "utf-8")
     try:
-        return parse_qsl(text, keep_blank_values=True, encoding=codec, errors="strict")
+        pairs = (field.partition("=") for field in text.split("&") if field)
+        return [(_unquoted(name, codec), _unquoted(value, codec)) for name, _, value in pairs]
     except UnicodeError:
         raise Refusal(
             400,
@@ -58,18 +68,54 @@ def url_encoded(body: bytes, content_type: str) -> list[tuple[str, str]]:
         ) from None
 
 
+def _unquoted(text: str, codec: str) -> str:
+    """A little at a time: urllib takes over 200 bytes for each escape."""
+    text = text.replace("+", " ")
+    if "%" not in text:
+        return text
+    return b"".join(
+        unquote_to_bytes(some[0]) for some in _SOME.finditer(text.encode(codec))
+    ).decode(codec)
+
+
 def _multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | None]]:
+    """The `email` package reads only the headers, since it takes 80 bytes for each line."""
     deadline.end_trial()
-    if body.count(b"\n--") > MAX_FIELDS:
+    if max(body.count(b"\n--"), body.count(b"\r--")) > MAX_FIELDS:
         raise Refusal(422, _TOO_MANY)
-    form = message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode() + body, policy=HTTP)
-    if form.defects or not form.is_multipart():
-        raise Refusal(400, "The form is cut short, or lacks the boundary that Content-Type names.")
-    for part in form.iter_parts():
-        assert isinstance(part, EmailMessage)
+    for start, end in _spans(body, content_type):
+        head = _HEADERS.match(body, start, end)
+        assert head
+        if head.end() - start > _LONGEST_HEADERS:
+            raise Refusal(
+                422, f"A field of the form has over {_LONGEST_HEADERS:,} bytes of headers."
+            )
+        part = _headers(head[0])
         name = part.get("Content-Disposition") and part["Content-Disposition"].params.get("name")
-        if name and isinstance(content := part.get_payload(decode=True), bytes):
+        if name and part.get_content_maintype() not in ("multipart", "message"):
+            content = body[head.end() : end]
+            if unpack := _UNPACK.get(part.get("Content-Transfer-Encoding", "").strip().lower()):
+                with suppress(binascii.Error):
+                    content = unpack(content)
             text = None
             with suppress(*[Refusal] if part.get_filename() is not None else []):
                 text = media.decode(content, part.get_content_charset())
             yield name, text
+
+
+def _spans(body: bytes, content_type: str) -> list[tuple[int, int]]:
+    """Where each field is, with its headers."""
+    boundary = _headers(f"Content-Type: {content_type}".encode()).get_boundary()
+    dashed = re.escape(f"--{boundary}".encode(errors="replace"))
+    delimiter = rb"%b(?<![^\r\n]%b)(--)?[ \t]*+(?:\r\n?|\n|\Z)" % (dashed, dashed)
+    spans, start = list[tuple[int, int]](), None
+    for found in re.finditer(delimiter, body) if boundary is not None else ():
+        end = found.start()
+        if start is not None:
+            spans.append((start, max(end - 1 - body.endswith(b"\r\n", 0, end), start)))
+        if found[1]:
+            if spans:
+                return spans
+            break
+        start = found.end()
+    raise Refusal(400, "The form is cut short, or lacks the boundary that Content-Type names.")

@@ -41,7 +41,7 @@ def integer(text: str) -> int | Number:
 
 
 class Document:
-    """A whole message, which can stand as one value in a JSON text."""
+    """A whole message or a large value, which can stand as one value in a JSON text."""
 
     __slots__ = ()
 

@@ -3,13 +3,16 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import islice, pairwise
+from operator import or_
 from typing import NamedTuple
 
 from ..refusal import Refusal
 from . import deadline
+
+MAX_COLUMNS = 100_000
 
 _DELIMITERS = ",;\t|"
 _SAMPLE = 200  # rows
@@ -27,6 +30,18 @@ class Row(NamedTuple):
         return [column for column, cell in enumerate(self.cells) if cell.strip()]
 
 
+class _Outline(NamedTuple):
+    """What a sample keeps of a row, whose cells take up to 20 times the memory of its text."""
+
+    number: int
+    width: int
+    filled: int  # has a bit for each cell that is not blank, and the lowest is for the first
+
+
+class _TooWide(Refusal):
+    pass
+
+
 def records(text: str, delimiter: str | None, header_row: int | None) -> Iterator[dict[str, str]]:
     """Each row by the header's names. Where the file leaves a doubt, Refusal names the setting."""
     start = 0
@@ -38,18 +53,22 @@ def records(text: str, delimiter: str | None, header_row: int | None) -> Iterato
         return
     if header_row and sample[0].number != header_row:
         raise Refusal(422, f"Row {header_row} is empty, but header_row says that it is the header.")
-    header = sample[0] if header_row else _header(sample)
+
+    def read(number: int) -> Row:
+        return next(islice(_rows(text, start, delimiter), number - 1, None))
+
+    header = read(header_row or _header(sample, read))
     # As typed by hand: a blank after each delimiter is no part of the cell.
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     rows = _rows(text, start, delimiter, spaced)
     header = next(islice(rows, header.number - 1, None))
     names = _names(header)
-    if names[0] is None and any(0 in row.filled for row in sample if row.number > header.number):
+    if names[0] is None and any(row.filled & 1 for row in sample if row.number > header.number):
         names[0] = ""  # row numbers, as pandas and R write them
     named = [(column, name) for column, name in enumerate(names) if name is not None]
     for row in rows:
         cells = row.cells
-        if not "".join(cells).strip() or (cells == header.cells and len(named) > 1):
+        if not any(map(str.strip, cells)) or (cells == header.cells and len(named) > 1):
             continue  # files joined end to end repeat the header
         if len(cells) != len(named) or len(names) != len(named):
             _check_width(row, header, names)
@@ -59,13 +78,21 @@ def records(text: str, delimiter: str | None, header_row: int | None) -> Iterato
 
 def _rows(text: str, start: int, delimiter: str, spaced: bool = False) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    # One kind of line end, or a cell would differ with the system that saved it.
-    lines = (
-        found[0].rstrip("\r\n").lstrip("\ufeff") + "\n" for found in _LINE.finditer(text, start)
-    )
     number = 0
+
+    def lines() -> Iterator[str]:
+        after_row, began, look_at = -1, 0, 0
+        for found in _LINE.finditer(text, start):
+            if after_row != number:
+                after_row, look_at = number, (began := found.start()) + MAX_COLUMNS
+            if found.end() >= look_at:
+                look_at = len(text) + 1
+                _check_columns(text, began, delimiter, spaced, number + 1)
+            # One kind of line end, or a cell would differ with the system that saved it.
+            yield found[0].rstrip("\r\n").lstrip("\ufeff") + "\n"
+
     try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         for number, cells in enumerate(reader, 1):
             deadline.step(1 + len(cells))
             yield Row(number, cells)
@@ -77,8 +104,25 @@ def _rows(text: str, start: int, delimiter: str, spaced: bool = False) -> Iterat
         ) from None
 
 
-def _sample(rows: Iterator[Row], first: int) -> list[Row]:
-    return list(islice((row for row in rows if row.number >= first and row.filled), _SAMPLE))
+def _check_columns(text: str, start: int, delimiter: str, spaced: bool, number: int) -> None:
+    """Before the reader makes a list of them all."""
+    sign, blanks = re.escape(delimiter), " *+" * spaced
+    cell = rf'{blanks}(?:"(?:[^"]++|"")*+"|(?!")[^{sign}\r\n]*+){sign}'
+    if re.compile(rf"\ufeff*+(?:{cell}){{{MAX_COLUMNS}}}+").match(text, start):
+        raise _TooWide(
+            422,
+            f"Row {number} has more than {MAX_COLUMNS:,} cells. Send fewer columns. If the file "
+            "was misread, set delimiter.",
+        )
+
+
+def _sample(rows: Iterator[Row], first: int) -> list[_Outline]:
+    outlines = (
+        _Outline(number, len(cells), int.from_bytes(map(bool, map(str.strip, cells)), "little"))
+        for number, cells in rows
+        if number >= first
+    )
+    return list(islice((row for row in outlines if row.filled), _SAMPLE))
 
 
 def _delimiter(text: str, start: int, first: int) -> str:
@@ -87,10 +131,12 @@ def _delimiter(text: str, start: int, first: int) -> str:
     for delimiter in (each for each in _DELIMITERS if each in text):
         widths = Counter[int]()
         faults[delimiter] = 1
-        with suppress(Refusal):
+        try:
             for row in islice(_rows(text, start, delimiter), first - 1, first - 1 + _SAMPLE):
                 widths[len(row.cells)] += len(row.cells) > 1
             faults[delimiter] = 0
+        except Refusal as refusal:
+            widths[MAX_COLUMNS] += isinstance(refusal, _TooWide)
         scores[delimiter] = max(widths.values(), default=0)
     best = [each for each in scores if scores[each] == max(scores.values()) > 0] or [","]
     best = [each for each in best if not faults[each]] or best[:1]
@@ -105,38 +151,38 @@ def _delimiter(text: str, start: int, first: int) -> str:
     return best[0]
 
 
-def _header(sample: Sequence[Row]) -> Row:
+def _header(sample: Sequence[_Outline], read: Callable[[int], Row]) -> int:
     """The first row that is no title. A title fills one cell, or stands apart from the table."""
-    used = sorted({column for row in sample for column in row.filled})
-    usual = Counter(len(row.cells) for row in sample).most_common(1)[0][0]
-    if len(used) == 1 or usual == 1 < len(sample) - 2:  # one column
+    used = reduce(or_, (row.filled for row in sample))
+    usual = Counter(row.width for row in sample).most_common(1)[0][0]
+    if used.bit_count() == 1 or usual == 1 < len(sample) - 2:  # one column
         gaps = [later.number > row.number + 1 for row, later in pairwise(sample)]
         if len(gaps) > 1 and gaps[0] and not gaps[1]:
             raise _which_header(sample[0], sample[1])
-        return sample[0]
+        return sample[0].number
     for at, row in enumerate(sample):
         # A column of row numbers may have no name.
-        if row.filled in (used, used[1:]):
+        if row.filled in (used, used & used - 1):
             break
-        if len(row.filled) > 1 and not _titles_end_below(sample[at:], used):
+        if row.filled.bit_count() > 1 and not _titles_end_below(sample[at:], used):
             break
     else:
-        return sample[0]
-    texts = [cell for cell in row.cells if cell.strip()]
+        return sample[0].number
+    texts = [cell for cell in read(row.number).cells if cell.strip()]
     # One column whose cells hold commas looks like a title above two.
     like_a_name = at == 1 and row.number == 2 and len(texts) == 2 and texts[1].startswith(" ")
     if at and (like_a_name or any(_LIKE_DATA.fullmatch(text.strip()) for text in texts[:2])):
         raise _which_header(sample[0], row)
-    return row
+    return row.number
 
 
-def _titles_end_below(rows: Sequence[Row], used: list[int]) -> bool:
+def _titles_end_below(rows: Sequence[_Outline], used: int) -> bool:
     """Whether a full row follows these, after an empty one."""
     full = next((at for at, row in enumerate(rows) if row.filled == used), 0)
     return full > 0 and rows[full].number > rows[full - 1].number + 1
 
 
-def _which_header(first: Row, second: Row) -> Refusal:
+def _which_header(first: _Outline, second: _Outline) -> Refusal:
     return Refusal(
         422,
         f"The header could be row {first.number} or row {second.number}. Say which, as in "

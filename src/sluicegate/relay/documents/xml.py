@@ -47,10 +47,6 @@ def decode_document(body: bytes, content_type: str) -> str:
     return decode(body, charset)
 
 
-def parse_xml(text: str, what: str = "The body") -> Element:
-    return parse_utf8(checked_utf8(text, what), what)
-
-
 def checked_utf8(text: str, what: str = "The body") -> bytes:
     """A document as the parser takes it. Refuses what must not reach the parser."""
     # The text is already decoded. Blanks keep the lines and columns of errors true.

@@ -16,7 +16,8 @@ _TOKEN = re.compile(
     rf"""(?P<name>{_NAME}(?::(?:{_NAME}|\*))?)(?P<call>(?=\s*(?:\(|::)))?"""
     r"""|"[^"]*"|'[^']*'|\d+\.?\d*|::|//|\.\.|\S"""
 )
-_NODE_TYPES = ("text", "node", "comment", "processing-instruction")
+NODE_TYPES = ("text", "node", "comment", "processing-instruction")
+_DOWN_BY_NAME = re.compile(rf"/?(?:{_NAME}(?::{_NAME})?/)*+@?{_NAME}(?::{_NAME})?")
 _STRING = etree.XPath("string()", smart_strings=False)
 
 # A predicate that is always true, and looks at the deadline once for each node that a step leaves.
@@ -58,6 +59,7 @@ class XPath:
         smart_strings: bool = False,
     ) -> None:
         self.source = source
+        self.is_quick = bool(_DOWN_BY_NAME.fullmatch(source))  # it sees no node twice
         self._smart_strings = smart_strings
         self._bound = dict(namespaces or {})
         if not all(self._bound) or not all(self._bound.values()):
@@ -188,7 +190,7 @@ def _rewritten(source: str, bound: Mapping[str, str], watch: str) -> str:
             piece = f"/descendant-or-self::node(){watch}/"
         elif text == ")" and in_node_type:
             piece, in_node_type = text + watch, False
-        in_node_type |= token["call"] is not None and text in _NODE_TYPES
+        in_node_type |= token["call"] is not None and text in NODE_TYPES
         earlier.append(text)
         result += source[copied : token.start()] + piece
         copied = token.end()

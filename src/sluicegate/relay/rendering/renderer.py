@@ -33,8 +33,13 @@ class Renderer(Portable):
     roots: tuple[str, ...] = ()
 
     def __init__(
-        self, sources: Mapping[str, str], namespaces: Mapping[str, str], content_type: str | None
+        self,
+        sources: Mapping[str, str],
+        namespaces: Mapping[str, str],
+        content_type: str | None,
+        max_body: int = 0,
     ) -> None:
+        self._max_body = max_body
         self._content_type = content_type
         self._mailed = "email.body" in sources
         self._body: Template | None = None
@@ -51,11 +56,11 @@ class Renderer(Portable):
         self.templates = [*self.lines.values(), *filter(None, [self._body])]
         self.has_work = bool(self.templates)
         varying = {key: source for key, source in sources.items() if key not in self.constants}
-        self.arguments = varying, namespaces, content_type
+        self.arguments = varying, namespaces, content_type, max_body
 
     def render(self, part: Part) -> Rendered:
         """Raises Refusal if a template cannot be rendered."""
-        return self.render_in(Scope(part)) if self.has_work else _NOTHING
+        return self.render_in(Scope(part, None, self._max_body)) if self.has_work else _NOTHING
 
     def render_in(self, scope: Scope) -> Rendered:
         try:

@@ -29,7 +29,9 @@ class Branching(Shaper):
         query: Mapping[str, str],
     ) -> Iterator[Outcome]:
         walk, source = _Walk(*self.visible(headers, query)), 0
-        for part in self.parts(body, content_type, headers, query):
+        parts = self.parts(body, content_type, headers, query)
+        del body
+        for part in parts:
             yield part
             if part:
                 yield from walk.onward(self, part, source)

@@ -49,7 +49,7 @@ class Shaper(Portable):
         def compiled(source: int | str) -> int | Template:
             return source if isinstance(source, int) else Template(source, namespaces)
 
-        self.bounds = Bounds(flow.max_parts, max(2 * flow.max_body, 1 << 20))
+        self.bounds = Bounds(flow.max_parts, max(2 * flow.max_body, 1 << 20), flow.max_body)
         self._split = splitter(**flow.split, bounds=self.bounds) if flow.split else None
         self._template = None if flow.template is None else Template(flow.template, namespaces)
         self._where = None if flow.where is None else Condition(flow.where, namespaces)
@@ -118,6 +118,7 @@ class Shaper(Portable):
             return
         headers, query = self.visible(headers, query)
         whole = self._apply_template(Part(body, content_type, headers, query))
+        del body
         kept_headers, kept_query = (
             _only(headers, self._kept_headers),
             _only(query, self._kept_query),
@@ -130,7 +131,7 @@ class Shaper(Portable):
         pieces = (
             self._cut_in_time(whole) if self._split else deque([(whole.body, whole.content_type)])
         )
-        del body, whole
+        del whole
         size, total = len(pieces) if self._split else None, 0
         for position in range(len(pieces)):
             deadline.step()
@@ -139,7 +140,7 @@ class Shaper(Portable):
             if media.is_null(piece, kind):
                 yield Part(None, kind, index=index, size=size)
                 continue
-            scope = Scope(Part(piece, kind, headers, query, index, size))
+            scope = Scope(Part(piece, kind, headers, query, index, size), None, self.max_body)
             try:
                 part = self._part(scope, kept_headers, kept_query)
             except Refusal as refusal:
@@ -170,7 +171,7 @@ class Shaper(Portable):
             kind = kind or self._type_made(self._template, request.content_type)
             blank = not body or media.is_null(body, request.content_type)
             seen = Part(None, "", request.headers, request.query) if blank else request
-            body = self._template.render_body(Scope(seen), kind, self._mailed)
+            body = self._template.render_body(Scope(seen, None, self.max_body), kind, self._mailed)
         elif self._split and is_multipart(request.content_type):
             raise Refusal(
                 415,

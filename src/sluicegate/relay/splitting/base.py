@@ -24,6 +24,7 @@ class Bounds(NamedTuple):
 
     parts: int = sys.maxsize
     size: int = sys.maxsize
+    max_body: int = 0
 
     def check(self, parts: int, size: int) -> None:
         if parts > self.parts:
@@ -41,8 +42,9 @@ class Bounds(NamedTuple):
             )
 
 
-def text_of(whole: Part) -> str:
-    text = decode_document(whole.body or b"", whole.content_type)
+def take_text(whole: Part) -> str:
+    """Leaves `whole` with no body, so that a large one is not in memory twice."""
+    text, whole.body = decode_document(whole.body or b"", whole.content_type), None
     if "\0" in text:
         raise Refusal(
             400,

@@ -7,7 +7,7 @@ from ..documents import media
 from ..documents.tables import records
 from ..part import Part
 from ..refusal import Refusal
-from .base import Piece, text_of
+from .base import Piece, take_text
 
 _WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # .xlsx, .ods and .numbers; .xls
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
@@ -23,5 +23,5 @@ class ByCsv:
     def __call__(self, whole: Part) -> Iterator[Piece]:
         if (whole.body or b"").startswith(_WORKBOOKS):
             raise Refusal(415, 'The body is a workbook or a ZIP file. Save it as "CSV UTF-8".')
-        for record in records(text_of(whole), *self._settings):
+        for record in records(take_text(whole), *self._settings):
             yield _encode(record).encode(), media.JSON

@@ -12,9 +12,9 @@ from jsonpath.selectors import Filter
 from jsonpath.stream import TokenStream
 
 from ..documents import deadline, media
-from ..documents.large_json import read_json, write_json
+from ..documents.large.json import LISTS, MAPS, read_json, write_json
 from ..part import Part
-from .base import Piece, text_of
+from .base import Piece, take_text
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _MANY_VALUES = re.compile(r"\.\.|[*?:]")
@@ -60,9 +60,9 @@ class _Environment(JSONPathEnvironment):
         """Inside an array or an object, the library takes true for 1."""
         if not super()._eq(left, right):
             return False
-        if type(left) is list and type(right) is list:
-            return all(map(self._eq, left, right))
-        if isinstance(left, dict) and isinstance(right, dict):
+        if type(left) in LISTS and type(right) in LISTS:
+            return all(map(self._eq, left, right))  # type: ignore[call-overload]
+        if isinstance(left, MAPS) and isinstance(right, MAPS):
             return all(self._eq(value, right[name]) for name, value in left.items())
         return True
 
@@ -109,7 +109,7 @@ class ByJsonPath:
     def __call__(self, whole: Part) -> Iterator[Piece]:
         if self._searches:
             deadline.end_trial()
-        root = read_json(text_of(whole))
+        root = read_json(take_text(whole))
         matches: Iterable[JSONPathMatch] = [_Match(root, root)]
         for segment in self._segments:
             matches = segment.resolve(matches)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from ..documents import deadline, media
-from ..documents.large_json import read_json
+from ..documents.large.json import read_json
 from ..part import Part
 from ..refusal import Refusal
 from ..templates.escaping.contexts import EscapeContext, context_for
-from .base import Piece, text_of
+from .base import Piece, take_text
 
 _LINE = re.compile(r"[^\r\n]+")
 _QUOTED = r'"(?:[^"]++|"")*+"'
@@ -22,7 +22,7 @@ class ByLines:
     reads: str | None = None
 
     def __call__(self, whole: Part) -> Iterator[Piece]:
-        text = text_of(whole)
+        text = take_text(whole)
         content_type = _line_type(whole.content_type, text)
         number, counted = 1, 0
         plain = content_type == media.JSON or '"' not in text

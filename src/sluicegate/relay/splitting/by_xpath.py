@@ -1,20 +1,24 @@
 """Cuts XML into the nodes that an XPath selects."""
 
+import gc
 import re
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import compress, count, islice
 from typing import Any
 
 from lxml import etree
 
 from ..documents import media
-from ..documents.large_xml import grow
+from ..documents.large.projection import Projection
+from ..documents.large.reach import needed_whole
+from ..documents.large.room import room_for
+from ..documents.large.xml import Stretch, TooLarge, check_form, fits, stretches
 from ..documents.xml import Element, checked_utf8, parse_utf8
 from ..documents.xpath import XPath, is_element, string_value
-from ..documents.xpath_reach import needed_whole
 from ..part import Part
 from ..refusal import Refusal
-from .base import Bounds, Piece, text_of
+from .base import Bounds, Piece, take_text
 
 MAX_NAMESPACES = 256
 LARGE = 256 * 2**10
@@ -23,6 +27,8 @@ _READS_TEXT = re.compile(r"\b(text|node)\s*\(")
 
 
 class ByXPath:
+    """A large document is streamed if the path allows, and otherwise built whole or projected."""
+
     reads: str | None = media.XML
 
     def __init__(self, source: str, namespaces: Mapping[str, str], bounds: Bounds) -> None:
@@ -34,79 +40,97 @@ class ByXPath:
             raise ValueError(f"{source!r} gives a value. A split selects nodes, as //a does.")
         needed = needed_whole(source, namespaces)
         self._needed_whole = None if needed is None else [XPath(one, namespaces) for one in needed]
+        self._projection = Projection(namespaces, [source], reads_results=False)
 
     def __call__(self, whole: Part) -> Iterator[Piece]:
-        data = checked_utf8(text_of(whole))
+        data = checked_utf8(take_text(whole))
         # lxml takes quadratic time to copy the namespaces that a part inherits.
         crowded = data.count(b"xmlns") > MAX_NAMESPACES
-        if len(data) > LARGE and self._needed_whole is not None:
-            return self._stream(data, crowded)
-        root = parse_utf8(data, keep_cdata=self._keep_cdata)
-        return (_piece(node, crowded) for node in self._path(root))
+        room = room_for(len(data), self._bounds.max_body)
+        if (len(data) <= LARGE or self._needed_whole is None) and fits(data, room):
+            root = parse_utf8(data, keep_cdata=self._keep_cdata)
+            return (_piece(node, crowded) for node in self._path(root))
+        check_form(data, room)
+        return self._cut_large(data, room, crowded)
 
-    def _stream(self, data: bytes, crowded: bool) -> Iterator[Piece]:
-        """The same pieces, from a tree that is emptied as it grows.
+    def _cut_large(self, data: bytes, room: int, crowded: bool) -> Iterator[Piece]:
+        given = 0
+        if self._needed_whole is not None:
+            with suppress(TooLarge):
+                growing = stretches(data, self._keep_cdata, self._needed_whole, room)
+                for piece in self._stream(growing, self._ready, crowded):
+                    given += 1
+                    yield piece
+                return
+            gc.collect()  # the parser is in a cycle, and has the tree
+        yield from islice(self._project(data, room, crowded), given, None)
 
-        At each pause a mark goes before the *edge*, the first node that is not ready. What stands
-        before the mark is written out and removed. A part that is open around the mark is written
-        as far as the mark, and goes on from there at the next pause.
-        """
-        opened: dict[Element, list[bytes]] = {}  # by the elements around the mark
+    def _ready(self, stretch: Stretch) -> Iterator[Any]:
+        """What the path finds between the marks. The nodes in the edge are the last."""
+        nodes, edge = self._path(stretch.root), stretch.edge
+        while nodes and edge is not None:
+            element = nodes[-1] if is_element(nodes[-1]) else nodes[-1].getparent()
+            if element is not edge and edge not in element.iterancestors():
+                break
+            nodes.pop()
+        earlier = set(stretch.earlier)
+        for node in nodes:
+            is_attribute = not is_element(node) and node.is_attribute
+            if (node.getparent() if is_attribute else node) not in earlier:
+                yield node
+
+    def _project(self, data: bytes, room: int, crowded: bool) -> Iterator[Piece]:
+        """The path is run on a projection. The elements that it finds are then read in full."""
+        root, numbers = self._projection.build(data, room)
+        nodes = self._path(root)
+        texts = [None if is_element(node) else _piece(node, crowded) for node in nodes]
+        found = set(filter(is_element, nodes))
+        wanted = set(compress(numbers, map(found.__contains__, root.iter(etree.Element))))
+        del root, numbers, nodes, found
+        numbering = count()
+
+        def chosen(stretch: Stretch) -> Iterable[Element]:
+            return compress(stretch.new_elements(), map(wanted.__contains__, numbering))
+
+        elements = self._stream(stretches(data, self._keep_cdata), chosen, crowded)
+        return (text or next(elements) for text in texts)
+
+    def _stream(
+        self, growing: Iterable[Stretch], find: Callable[[Stretch], Iterable[Any]], crowded: bool
+    ) -> Iterator[Piece]:
+        """A part that is open around a mark is written that far, and goes on at the next pause."""
+        opened: dict[Element, list[bytes]] = {}
         waiting: list[tuple[list[bytes], str]] = []  # an open part, and those inside it
-        count = size = 0
-        mark = b""
-        for root, finished in grow(data, self._keep_cdata):
-            around, edge = ([], None) if finished else self._edge(root)
-            if edge is root:
-                continue
-            earlier, old_mark, opened = opened, mark, {element: [] for element in around}
-            if edge is not None:
-                edge.addprevious(marker := etree.ProcessingInstruction(f"m{secrets.token_hex()}"))
-                mark = etree.tostring(marker)
-            for node in _before(edge, self._path(root)):
-                if not is_element(node) and node.is_attribute and node.getparent() in earlier:
-                    continue
-                text, kind = _piece(node, crowded)
-                if written := earlier.get(node):
-                    text = text.partition(old_mark)[2]
+        parts = size = 0
+        for stretch in growing:
+            around = set(stretch.around)
+            for node in (*opened, *find(stretch)):
+                if node in opened or node in around:
+                    _check_namespaces(node, crowded)
+                    text, kind = stretch.new_text(node), media.XML
                 else:
+                    text, kind = _piece(node, crowded)
+                if not (written := opened.pop(node, None)):
                     waiting.append((written := [], kind))
-                    count += 1
-                if node in opened:
-                    text, opened[node] = text.partition(mark)[0], written
+                    parts += 1
+                if node in around:
+                    opened[node] = written
                 written.append(text)
                 size += len(text)
-                self._bounds.check(count, size)
-            outermost = next(filter(None, opened.values()), None)
+                self._bounds.check(parts, size)
+            outermost = next(iter(opened.values()), None)
             ready = next((n for n, each in enumerate(waiting) if each[0] is outermost), None)
             yield from ((b"".join(written), kind) for written, kind in waiting[:ready])
             del waiting[:ready]
-            for element in around:
-                del element[: -2 if element is around[-1] else -1]
-
-    def _edge(self, root: Element) -> tuple[list[Element], Element]:
-        """The elements that may still be open, as far down as the edge, and the edge."""
-        whole = {element for path in self._needed_whole or () for element in path(root)}
-        around, edge = [], root
-        while edge not in whole and len(edge):
-            around.append(edge)
-            edge = edge[-1]
-        return around, edge
-
-
-def _before(edge: Element | None, nodes: list[Any]) -> list[Any]:
-    """Nothing follows the edge in the tree, so the nodes in it are the last."""
-    while nodes and edge is not None:
-        element = nodes[-1] if is_element(nodes[-1]) else nodes[-1].getparent()
-        if element is not edge and edge not in element.iterancestors():
-            break
-        nodes.pop()
-    return nodes
 
 
 def _piece(node: Any, crowded: bool) -> Piece:
     if not is_element(node):
         return string_value(node).encode(), media.TEXT
-    if crowded and len(node.nsmap) > MAX_NAMESPACES:
-        raise Refusal(422, f"A part has more than {MAX_NAMESPACES} namespaces in scope.")
+    _check_namespaces(node, crowded)
     return etree.tostring(node, encoding="utf-8", with_tail=False), media.XML
+
+
+def _check_namespaces(element: Element, crowded: bool) -> None:
+    if crowded and len(element.nsmap) > MAX_NAMESPACES:
+        raise Refusal(422, f"A part has more than {MAX_NAMESPACES} namespaces in scope.")

@@ -3,13 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
 from ..documents import media
 from ..documents.forms import parse_form
-from ..documents.json import Document, parse_json, quote
-from ..documents.xml import Element, decode_document, parse_xml
+from ..documents.json import Document, quote
+from ..documents.large.json import read_within
+from ..documents.large.projection import Projection
+from ..documents.large.room import room_for
+from ..documents.large.xml import check_form, fits
+from ..documents.xml import Element, checked_utf8, decode_document, parse_utf8
 from ..part import Part
 from ..refusal import Refusal
 
@@ -39,17 +44,38 @@ class Scope(Document):
     """A part, with its body read as text, JSON or XML on first use. For one thread at a time.
 
     Each of `roots` is a JSON value, Headers, a Scope, a list or map of these, or a function that
-    makes one when it is read.
+    makes one when it is read. `max_body` is the flow's, which may allow more memory.
     """
 
-    __slots__ = ("_form", "_json", "_text", "_xml", "left_out", "part", "roots")
+    __slots__ = (
+        "_changeable",
+        "_form",
+        "_json",
+        "_projection",
+        "_text",
+        "_xml",
+        "left_out",
+        "max_body",
+        "part",
+        "roots",
+    )
 
-    def __init__(self, part: Part, roots: Mapping[str, Any] | None = None) -> None:
-        self.part, self.roots = part, roots or {}
+    def __init__(
+        self, part: Part, roots: Mapping[str, Any] | None = None, max_body: int = 0
+    ) -> None:
+        self.part, self.roots, self.max_body = part, roots or {}, max_body
+        self._changeable = False
+        self._projection: Projection | None = None  # which `_xml` is, unless it is whole
         self._text: str | None = None
         self._json = self._form = ABSENT
         self._xml: Element | None = None
         self.left_out: Sequence[str] = ()  # the uploaded files that `$form` lacks
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Scope":
+        """A copy whose values a template may change."""
+        copy = Scope(self.part, self.roots and deepcopy(self.roots, memo), self.max_body)
+        copy._changeable = True
+        return copy
 
     def root(self, name: str) -> Any:
         """What `$name` is before a template sets it; ABSENT if it has no value."""
@@ -75,13 +101,23 @@ class Scope(Document):
     @property
     def json(self) -> Any:
         if self._json is ABSENT:
-            self._json = parse_json(self.text)
+            self._json = self.read_json(self.text, "The body")
         return self._json
 
-    @property
-    def xml(self) -> Element:
-        if self._xml is None:
-            self._xml = parse_xml(self.text)
+    def read_json(self, text: str, what: str) -> Any:
+        return read_within(text, room_for(len(text), self.max_body), what, self._changeable)
+
+    def xml(self, projection: Projection) -> Element:
+        """The whole document, or this projection of one that is too large."""
+        if self._xml is None or self._projection not in (None, projection):
+            self._xml = None
+            body = self.part.body or b""
+            data = checked_utf8(self._text or decode_document(body, self.part.content_type))
+            if fits(data, room := room_for(len(data), self.max_body)):
+                self._xml = parse_utf8(data)
+            else:
+                check_form(data, room)
+                self._xml, self._projection = projection.build(data, room)[0], projection
         return self._xml
 
     def as_json(self) -> str:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable
-from copy import deepcopy
 from typing import Any
 
 from ..documents import media
 from ..documents.json import SURROGATE
+from ..documents.large.projection import Projection
 from ..documents.xml import declared_encoding
 from ..part import Part
 from ..refusal import Refusal
@@ -44,12 +44,13 @@ class _Compiled:
         named = {name.lower() for fields in self.reads.values() for name in fields}
         self.reads_credential = bool(self._withheld or named & {EVERY, "key", "appid", "code"})
         self._changes_values = names.changes_values
+        self._projection = Projection(names.namespaces or {}, names.xpaths, names.inner_xpaths)
 
     def _run(self, scope: Scope, out: Escaper) -> Any:
         if self._changes_values:  # it gets a copy, so that the next template reads what was sent
-            scope = Scope(scope.part, scope.roots and deepcopy(scope.roots))
+            scope = scope.__deepcopy__({})
         try:
-            return self._execute(Run(scope, out))
+            return self._execute(Run(scope, out, self._projection))
         except Stop:
             return None
         except RecursionError:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from urllib.parse import quote as percent_encode
 
-from ...documents.json import SURROGATE, parse_json, quote
-from ...documents.xml import DOCTYPE, parse_xml
+from ...documents.json import SURROGATE, quote
+from ...documents.large.json import check_json
+from ...documents.large.xml import check_xml
+from ...documents.xml import DOCTYPE
 from ...refusal import Refusal
 
 RESULT = "The template's result"
@@ -104,7 +106,7 @@ class JsonEscaper(Escaper):
 
     def finish(self) -> str:
         text = super().finish()
-        well_formed(parse_json, text)
+        well_formed(check_json, text)
         return text
 
 
@@ -112,7 +114,7 @@ class JsonLinesEscaper(JsonEscaper):
     def finish(self) -> str:
         text = "".join(self.pieces)
         for number, line in enumerate(text.split("\n"), 1):
-            well_formed(parse_json, line, number)
+            well_formed(check_json, line, number)
         return text
 
 
@@ -169,7 +171,7 @@ class XmlEscaper(Escaper):
 
     def finish(self) -> str:
         text = super().finish()
-        well_formed(parse_xml, text)
+        well_formed(check_xml, text)
         return text
 
 

@@ -1,12 +1,13 @@
 """Every property and method that a template can reach. Nothing is looked up on a Python object."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import regex
 
-from ...documents.json import dump_json, parse_json
+from ...documents.json import dump_json
+from ...documents.large.json import LISTS, MAPS, listed
 from ...documents.xml import Element
 from ...documents.xpath import XPath, is_element
 from ...refusal import Refusal
@@ -28,15 +29,15 @@ _JAVA_BLANKS = "".join(map(chr, range(33)))
 
 def member(run: Run, target: Any, key: Any) -> Any:
     """`$target.key` or `$target[key]`; ABSENT if there is none."""
-    if isinstance(target, dict):
+    if isinstance(target, MAPS):
         name = as_text(run, key)
         return target.get(name.lower() if type(target) is Headers else name, ABSENT)
     if isinstance(target, Scope):
         return target.root(as_text(run, key))
     items = target.nodes if isinstance(target, Selection) else target
-    if isinstance(items, list) and type(key) is int and -len(items) <= key < len(items):
+    if isinstance(items, LISTS) and type(key) is int and -len(items) <= key < len(items):
         return items[key] if items is target else select(run, [items[key]])
-    return not target if key == "empty" and isinstance(target, str | list) else ABSENT
+    return not target if key == "empty" and isinstance(target, (str, *LISTS)) else ABSENT
 
 
 def assign(run: Run, target: Any, key: Any, value: Any) -> Any:
@@ -52,7 +53,7 @@ def assign(run: Run, target: Any, key: Any, value: Any) -> Any:
 
 
 def find(run: Run, node: Element, path: XPath) -> Any:
-    found = run.timed(lambda: path(node))
+    found = path(node) if path.is_quick else run.timed(lambda: path(node))
     if isinstance(found, list):
         run.step(len(found) >> 3)
         return select(run, found) if found else ABSENT
@@ -63,7 +64,7 @@ def find(run: Run, node: Element, path: XPath) -> Any:
 
 def _find_in_body(run: Run, path: XPath) -> Any:
     if path not in run.found and run.scope.part.body:
-        run.found[path] = find(run, run.scope.xml, path)
+        run.found[path] = find(run, run.scope.xml(run.projection), path)
     return run.found.get(path, ABSENT)
 
 
@@ -127,13 +128,19 @@ def _extend(run: Run, items: list[Any], more: Any) -> bool:
 def _put_all(run: Run, members: dict[str, Any], more: Any) -> str:
     if not isinstance(more, dict):
         raise TypeError
-    members.update(_copied(run, more.items()))
+    members.update(_listed(run, more, dict.items))
     return ""
 
 
-def _copied(run: Run, items: Any) -> list[Any]:
-    run.step(len(items))
-    return list(items)
+def _listed(
+    run: Run, members: Mapping[str, Any], each: Callable[[Any], Iterable[Any]]
+) -> Sequence[Any]:
+    run.step(len(members))
+    return listed(members, each)
+
+
+def _entries(members: dict[str, Any]) -> Iterable[dict[str, Any]]:
+    return ({"key": key, "value": value} for key, value in members.items())
 
 
 Methods = dict[str, Callable[..., Any]]
@@ -186,20 +193,19 @@ _LIST: Methods = {
 _MAP: Methods = {
     **_COLLECTION,
     "containsKey": lambda run, members, key: member(run, members, key) is not ABSENT,
-    "keySet": _copied,
-    "values": lambda run, members: _copied(run, members.values()),
-    "entrySet": lambda run, members: [
-        {"key": key, "value": value} for key, value in _copied(run, members.items())
-    ],
+    "keySet": lambda run, members: _listed(run, members, dict.keys),
+    "values": lambda run, members: _listed(run, members, dict.values),
+    "entrySet": lambda run, members: _listed(run, members, _entries),
     **{name: partial(member, key=key) for name, key in _GETTERS.items()},
     "put": assign,
     "putAll": _put_all,
     "remove": lambda run, members, key: members.pop(as_text(run, key), None),
 }
 _NUMBER: Methods = {**_ANY, "intValue": lambda run, number: int(number)}
-_SCOPE: Methods = {"xpath": lambda run, scope, path: find(run, scope.xml, path)}
-_BY_KIND = {str: _TEXT, list: _LIST, dict: _MAP, bool: _ANY, int: _NUMBER, float: _NUMBER}
+_SCOPE: Methods = {"xpath": lambda run, scope, path: find(run, scope.xml(run.projection), path)}
+_BY_KIND = {str: _TEXT, bool: _ANY, int: _NUMBER, float: _NUMBER}
 _BY_KIND |= {Selection: _SELECTION, Scope: _SCOPE}
+_BY_KIND |= dict.fromkeys(LISTS, _LIST) | dict.fromkeys(MAPS, _MAP)
 METHOD_NAMES = sorted({name for methods in _BY_KIND.values() for name in methods})
 
 
@@ -228,7 +234,7 @@ def _from_json(run: Run, value: Any) -> Any:
         return ABSENT
     text = as_text(run, value)
     run.step(len(text) >> 6)
-    return parse_json(text, "The text given to $fromjson") if text.strip() else ABSENT
+    return run.scope.read_json(text, "The text given to $fromjson") if text.strip() else ABSENT
 
 
 FUNCTIONS: Methods = {

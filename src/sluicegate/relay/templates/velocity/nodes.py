@@ -5,12 +5,15 @@ from typing import Any, Protocol
 
 from ...documents.forms import Field
 from ...documents.json import dump_json
+from ...documents.large.json import LISTS, MAPS
 from ...refusal import Refusal
 from ..escaping.text import Escaper, Unwritable
 from ..scope import ABSENT
 from . import methods, values
 from .run import MAX_CALL_DEPTH, Run
 from .values import JsonText, Missing, Raw, Selection, Unresolved, as_text, is_null, present
+
+_COLLECTIONS = (*LISTS, *MAPS)
 
 
 class Expression(Protocol):
@@ -203,7 +206,7 @@ class Write:
                 out.raw(value)
                 run.spend(len(value))
             elif out.takes_json():
-                if isinstance(value, (dict, list)):
+                if isinstance(value, _COLLECTIONS):
                     raise Unwritable("is an object or an array. To write it, use $tojson()")
                 run.spend(out.value(value if type(value) is JsonText else dump_json(value)))
             elif value is None and not quiet:
@@ -256,14 +259,16 @@ class Foreach:
     def execute(self, run: Run) -> None:
         if type(over := self.over.evaluate(run)) is Field:
             over = [over]
-        if not (is_null(over) or isinstance(over, Selection | dict | list)):
+        if not (is_null(over) or isinstance(over, (Selection, _COLLECTIONS))):
             raise Refusal(422, f"#foreach cannot loop over {self.source}, which is not a list.")
         if not over:
             self.otherwise.execute(run)
             return
         over_nodes = type(over) is Selection
         items = over.nodes if over_nodes else over
-        items = list(items.values() if isinstance(items, dict) else items)
+        items = items.values() if isinstance(items, MAPS) else items
+        if isinstance(over, dict | list):  # the loop may change it
+            items = list(items)
         run.step(len(items) >> 6)
         outer = {key: run.variables.get(key, ABSENT) for key in (self.name, "foreach")}
         try:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...documents import deadline
+from ...documents.large.projection import Projection
 from ...refusal import Refusal
 from ..escaping.text import Escaper
 from ..scope import Scope
@@ -21,6 +22,7 @@ class Run:
         "depth",
         "found",
         "out",
+        "projection",
         "scope",
         "seconds",
         "steps",
@@ -28,9 +30,10 @@ class Run:
         "variables",
     )
 
-    def __init__(self, scope: Scope, out: Escaper) -> None:
+    def __init__(self, scope: Scope, out: Escaper, projection: Projection) -> None:
         self.scope = scope
         self.out = out
+        self.projection = projection
         self.variables: dict[str, Any] = {}
         self.found: dict[object, Any] = {}
         self.depth = 0

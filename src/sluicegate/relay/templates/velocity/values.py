@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ...documents.json import Number, dump_json, integer
+from ...documents.large.json import LISTS, MAPS
 from ...documents.media import MAX_DEPTH
 from ...documents.xpath import string_value
 from ...refusal import Refusal
@@ -81,10 +82,10 @@ def as_text(run: Run, value: Any, depth: int = 0) -> str:
         raise Refusal(422, f"A value is nested more than {MAX_DEPTH} levels deep.")
     if isinstance(value, str):
         text = value
-    elif isinstance(value, list):
+    elif isinstance(value, LISTS):
         run.spend(2)
         return "[" + ", ".join([as_text(run, item, depth + 1) for item in value]) + "]"
-    elif isinstance(value, dict):
+    elif isinstance(value, MAPS):
         run.spend(2 + sum(map(len, value)))
         members = [f"{name}={as_text(run, item, depth + 1)}" for name, item in value.items()]
         return "{" + ", ".join(members) + "}"

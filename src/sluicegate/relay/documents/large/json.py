@@ -9,21 +9,28 @@ from __future__ import annotations
 import io
 import operator
 import re
+import sys
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import chain
 from json import JSONDecodeError
 from typing import Any, NoReturn
 
-from .json import DECODER, Repeated, dump_json, parse_json
-from .media import MAX_DEPTH
+from ..json import DECODER, Document, Number, Repeated, dump_json, parse_json, quote
+from ..media import MAX_DEPTH
+from .room import no_room, room_for
 
 LARGE = 256 * 2**10
 LONGEST_RUN = 16 * 2**10
 SHORTEST_RUN = 256
+
+_DENSEST = 64  # bytes of values for a character of text, at most
+_SIGN_BYTES = {",": 112, ":": 80, "{": 128, "[": 80}  # at most, for each
+_RUN_BITS = 24
+_FEW_NAMES = 8
 
 _BLANKS = re.compile(r"[ \t\n\r]*+")
 _CLOSERS = {"[": "]", "{": "}"}
@@ -34,22 +41,88 @@ def read_json(text: str, what: str = "The body", first_line: int = 1) -> Any:
     return parse_json(text, what, first_line, _read_large if len(text) > LARGE else DECODER.decode)
 
 
+def check_json(text: str, what: str, first_line: int = 1) -> None:
+    """The same, by whichever way is quicker without taking much memory."""
+    (parse_json if _fits(text, room_for(0)) else read_json)(text, what, first_line)
+
+
+def read_within(text: str, room: int, what: str = "The body", changeable: bool = False) -> Any:
+    """Ordinary lists and dicts if they fit in `room`. Only those are `changeable`."""
+    if _fits(text, room):
+        return parse_json(text, what)
+    if not changeable:
+        return read_json(text, what)
+    spent = 0
+
+    def built(value: Any) -> Any:
+        nonlocal spent
+        if isinstance(value, _Array):
+            value = [*map(built, value)]
+        elif isinstance(value, _Object):
+            value = {built(name): built(member) for name, member in value.items()}
+        else:
+            spent += _bytes_inside(value)
+        if (spent := spent + sys.getsizeof(value) + 8) > room:
+            cause = f"{what} must be built whole for a template that changes a list or a map, and"
+            raise no_room(cause, room, "Do without add(), put(), remove(), set() and #set($a.b)")
+        return value
+
+    return built(read_json(text, what))
+
+
+def _fits(text: str, room: int) -> bool:
+    if _DENSEST * len(text) <= room:
+        return True
+    signs = sum(size * text.count(sign) for sign, size in _SIGN_BYTES.items())
+    return sys.getsizeof(text) + signs <= room
+
+
+def _bytes_inside(value: Any) -> int:
+    if isinstance(value, dict | list):
+        members = value.values() if isinstance(value, dict) else value
+        return sum(map(sys.getsizeof, members)) + sum(map(_bytes_inside, members))
+    return sys.getsizeof(value.text) if isinstance(value, Number) else 0
+
+
 def write_json(value: Any) -> bytes:
     """What `dump_json` makes, in UTF-8."""
-    if not isinstance(value, _Large):
+    if not _is_large(value):
         return dump_json(value).encode()
     out = io.BytesIO()
-    value.write(out)
+    _write(value, out)
     return out.getvalue()
 
 
-class _Large:
+def _is_large(value: Any) -> bool:
+    return len(value) > LARGE if isinstance(value, str) else isinstance(value, _Large)
+
+
+def _write(value: _Large | str, out: io.BytesIO) -> None:
+    if isinstance(value, _Large):
+        value.write(out)
+        return
+    out.write(b'"')
+    for start in range(0, len(value), LONGEST_RUN):
+        out.write(quote(value[start : start + LONGEST_RUN])[1:-1].encode())
+    out.write(b'"')
+
+
+def listed(members: Mapping[str, Any], each: Callable[[Any], Iterable[Any]]) -> Sequence[Any]:
+    """What `each` makes of an object, one item for a member. Of a large one, a run at a time."""
+    if not isinstance(members, _Object):
+        return list(each(members))
+    items = _Array(lru_cache(maxsize=8)(lambda _, at: list(each(members.run(at)))))
+    items.follow(members)
+    return items
+
+
+class _Large(Document):
     """Each run is a span of the text, or a list or dict whose one member is large itself."""
 
     __slots__ = ("_parse", "_runs", "_starts")
     brackets: str
 
-    def __init__(self, parse: Callable[[str, int, int], Any]) -> None:
+    def __init__(self, parse: Callable[..., Any]) -> None:
         self._parse = parse
         self._runs: list[Any] = []
         self._starts = [0]
@@ -64,6 +137,12 @@ class _Large:
         self._starts.append(len(self) + len(members))
         return members
 
+    def run(self, number: int) -> Any:
+        return self._members(self._runs[number])
+
+    def as_json(self) -> str:
+        return write_json(self).decode()
+
     def write(self, out: io.BytesIO) -> None:
         out.write(self.brackets[0].encode())
         for number, run in enumerate(self._runs):
@@ -71,11 +150,11 @@ class _Large:
             if isinstance(run, tuple):
                 out.write(memoryview(dump_json(self._members(run)).encode())[1:-1])
             elif isinstance(run, list):
-                run[0].write(out)
+                _write(run[0], out)
             else:
                 ((name, value),) = run.items()
                 out.write(f"{dump_json(name)}:".encode())
-                value.write(out)
+                _write(value, out)
         out.write(self.brackets[1].encode())
 
     def _members(self, run: Any) -> Any:
@@ -86,6 +165,10 @@ class _Array(_Large, Sequence[Any]):
     __slots__ = ()
     brackets = "[]"
 
+    def follow(self, other: _Large) -> None:
+        """Has as many runs as `other`, each as long, and known by its number."""
+        self._runs, self._starts = [(at,) for at in range(len(other._runs))], other._starts
+
     def __iter__(self) -> Iterator[Any]:
         return chain.from_iterable(map(self._members, self._runs))
 
@@ -95,20 +178,21 @@ class _Array(_Large, Sequence[Any]):
         if isinstance(at, range):
             return map(self.__getitem__, at)
         number = bisect_right(self._starts, at) - 1
-        return self._members(self._runs[number])[at - self._starts[number]]
+        return self.run(number)[at - self._starts[number]]
 
     def __eq__(self, other: object) -> bool:
-        alike = isinstance(other, list | _Array) and len(self) == len(other)
+        alike = isinstance(other, LISTS) and len(self) == len(other)
         return alike and all(map(operator.eq, self, other))  # type: ignore[call-overload]
 
 
 class _Object(_Large, Mapping[str, Any]):
-    __slots__ = ("_found",)
+    __slots__ = ("_found", "_index")
     brackets = "{}"
 
     def __init__(self, parse: Callable[[str, int, int], Any]) -> None:
         super().__init__(parse)
         self._found: dict[str, Any] = {}  # the run of each name that was asked for
+        self._index: list[array[int]] = []
 
     def __iter__(self) -> Iterator[str]:
         return chain.from_iterable(map(self._members, self._runs))
@@ -116,13 +200,40 @@ class _Object(_Large, Mapping[str, Any]):
     def items(self) -> Any:
         return chain.from_iterable(self._members(run).items() for run in self._runs)
 
+    def values(self) -> Any:
+        return listed(self, dict.values)
+
     def __getitem__(self, name: str) -> Any:
-        if name not in self._found:
-            self._found[name] = next((run for run in self._runs if name in self._members(run)), {})
-        return self._members(self._found[name])[name]
+        if name in self._found:
+            return self._members(self._found[name])[name]
+        few = len(self._found) < _FEW_NAMES
+        runs = self._runs if few else self._likely_runs(name)
+        run: Any = next((run for run in runs if name in self._members(run)), {})
+        if few:
+            self._found[name] = run
+        return self._members(run)[name]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Mapping) and len(self) == len(other) and super().__eq__(other)
+        if not isinstance(other, MAPS) or len(self) != len(other):
+            return False
+        return all(name in other and value == other[name] for name, value in self.items())
+
+    def _likely_runs(self, name: str) -> Iterator[Any]:
+        """An entry of the index is most of a name's hash, and then the number of its run."""
+        if not self._index:
+            self._index = [array("q") for _ in range(64)]
+            for number in range(len(self._runs)):
+                for hashed in map(hash, self.run(number)):
+                    self._index[hashed & 63].append(hashed >> _RUN_BITS << _RUN_BITS | number)
+            for some in self._index:
+                some[:] = array("q", sorted(some))
+        some, first = self._index[hash(name) & 63], hash(name) >> _RUN_BITS << _RUN_BITS
+        entries = some[bisect_left(some, first) : bisect_left(some, first + (1 << _RUN_BITS))]
+        return (self._runs[entry - first] for entry in entries)
+
+
+LISTS, MAPS = (list, _Array), (dict, _Object)
+"""The types of a JSON array and of an object, however they were read."""
 
 
 def _read_large(text: str) -> Any:
@@ -162,7 +273,7 @@ def _read_value(text: str, parse: Any, start: int, reach: int) -> tuple[Any, int
                 _fail(before[0], text, before[1], value_at)
             value, end = _read_value(text, parse, value_at, max(reach // 2, SHORTEST_RUN))
             run: Any = [value] if name is None else {name: value}
-            if not isinstance(value, _Large):
+            if not _is_large(value):
                 run, value = (at, end), None
             members = large.add(run)
         if opener == "{":

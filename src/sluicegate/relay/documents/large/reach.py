@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from lxml import etree
 
-from .xpath import XPath, tokens
+from ..xpath import XPath, tokens
 
 # These match the outline of a path, which has one character for each token or predicate:
 #   n  a name or *      t  text()      /  and  =  for / and //      @ . |  themselves
@@ -48,7 +48,7 @@ def _outline(source: str, namespaces: Mapping[str, str]) -> Iterator[tuple[str, 
             depth, opened = depth + 1, opened if depth else token.end()
         elif text == "]":
             if not (depth := depth - 1):
-                yield _predicate(source[opened : token.start()], namespaces), token.end()
+                yield predicate_kind(source[opened : token.start()], namespaces), token.end()
         elif depth or (text in "()" and re.search(r"\btext\s*\(?\s*$", source[: token.start()])):
             continue
         elif token["call"] is not None:
@@ -59,7 +59,8 @@ def _outline(source: str, namespaces: Mapping[str, str]) -> Iterator[tuple[str, 
             yield "=" if text == "//" else text if text in "/@.|" else "?", token.end()
 
 
-def _predicate(source: str, namespaces: Mapping[str, str]) -> str:
+def predicate_kind(source: str, namespaces: Mapping[str, str]) -> str:
+    """Its character in an outline."""
     kind, previous = "A", ""
     for token, starts in tokens(source):
         text, call = token[0], token["call"] is not None

@@ -1,0 +1,1 @@
+"""Reading documents that are too large to build whole."""

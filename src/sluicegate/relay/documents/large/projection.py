@@ -1,0 +1,159 @@
+"""A projection: a copy of an XML document with only the nodes that some XPaths could look at."""
+
+import io
+import re
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import compress, count
+from typing import Any
+
+from ...refusal import Refusal
+from ..xml import Element, parse_utf8
+from ..xpath import XPath, string_value
+from .needs import ANY, ROOT, Needs, Route, Unknown
+from .room import no_room
+from .xml import Stretch, stretches, tree_bytes
+
+_BY_NAME = re.compile(r"//(?:[^:\[]+:)?([^:\[*]+)")
+
+
+class Projection:
+    """For paths that start at the root element, and `inner` ones that may start at any.
+
+    With `reads_results`, the elements that they find keep their text.
+    """
+
+    def __init__(
+        self,
+        namespaces: Mapping[str, str],
+        paths: Sequence[str],
+        inner: Sequence[str] = (),
+        reads_results: bool = True,
+    ) -> None:
+        self._namespaces = namespaces
+        self._paths = [*((path, ROOT) for path in paths), *((path, ANY) for path in inner)]
+        self._reads_results = reads_results
+
+    def build(self, data: bytes, room: int) -> tuple[Element, Sequence[int]]:
+        """The root, and for each of its elements the number that it has in `data`, from 0.
+
+        `data` must have passed `check_form`.
+        """
+        if not self._pruner:
+            raise self._no_room(room)
+        out, numbers = io.BytesIO(), array("i")
+        seen = spent = 0
+        for stretch in stretches(data):
+            elements = stretch.new_elements()
+            kept, with_text = self._pruner.choose(stretch)
+            numbers.extend(compress(count(seen), map(kept.__contains__, elements)))
+            seen += len(elements)
+            del elements  # lxml frees an element faster if no object stands for it
+            self._pruner.prune(stretch, kept, with_text)
+            out.write(text := stretch.new_text(stretch.root))
+            if (spent := spent + tree_bytes(text)) > room:
+                raise self._no_room(room)
+        return parse_utf8(out.getvalue()), numbers
+
+    @cached_property
+    def _pruner(self) -> "_Pruner | None":
+        needs = Needs(self._namespaces)
+        try:
+            for path, start in self._paths:
+                needs.add(path, start, self._reads_results)
+        except Unknown:
+            return None
+        return _Pruner(needs)
+
+    def _no_room(self, room: int) -> Refusal:
+        paths = ", ".join(dict.fromkeys(path for path, _ in self._paths))
+        return no_room(
+            f"The XPath {paths[:200]} needs so much of this body at once that it",
+            room,
+            "Split by name alone, as //product does, and read each part with where or a template",
+        )
+
+
+class _Finder:
+    """Finds at least the elements that some routes lead to."""
+
+    def __init__(self, routes: Iterable[Route], namespaces: Mapping[str, str]) -> None:
+        paths = {"".join(route): len(route) == 1 and _BY_NAME.fullmatch(*route) for route in routes}
+        self._tags = [f"{{*}}{name[1]}" for name in paths.values() if name]  # many times quicker
+        self._paths = [XPath(path, namespaces) for path, name in paths.items() if not name]
+
+    def __call__(self, root: Element) -> set[Element]:
+        found = set(root.iter(*self._tags)) if self._tags else set()
+        return found.union(*(path(root) for path in self._paths))
+
+
+class _Pruner:
+    def __init__(self, needs: Needs) -> None:
+        self._elements = _Finder(needs.elements, needs.namespaces)
+        self._parents = _Finder(needs.parents, needs.namespaces)
+        self._values = _Finder(needs.values, needs.namespaces)
+        self._attributes = needs.attributes
+
+    def choose(self, stretch: Stretch) -> tuple[dict[Element, bool], set[Element]]:
+        """The nodes that stay, each with whether a child of it does, and those that keep text.
+
+        The elements around a mark stay, since what else they hold is not known.
+        """
+        root, parents = stretch.root, self._parents(stretch.root)
+        marks = (n for n in (stretch.old_mark, stretch.mark, stretch.edge) if n is not None)
+        kept = dict.fromkeys(self._elements(root).union([root], marks, parents, *parents), False)
+        for node in list(kept):
+            while (parent := node.getparent()) is not None and not kept.get(parent):
+                kept[node := parent] = True
+        return kept, parents | self._values(root)
+
+    def prune(self, stretch: Stretch, kept: dict[Element, bool], with_text: set[Element]) -> None:
+        unfinished = {stretch.edge, *stretch.around}  # the parser may still add to their tails
+        waiting = [(stretch.root, False)]
+        while waiting:
+            element, keeps_text = waiting.pop()
+            keeps_text = keeps_text or element in with_text
+            self._prune_attributes(element)
+            if not kept[element]:
+                text = (
+                    (string_value(element) if len(element) else element.text)
+                    if keeps_text
+                    else None
+                )
+                del element[:]
+                _put(element, None, [text])
+                continue
+            last, texts = None, [element.text]
+            for child in element:
+                if child not in kept:
+                    if keeps_text:
+                        inside = string_value(child) if isinstance(child.tag, str) else None
+                        texts += inside, child.tail
+                    element.remove(child)
+                    continue
+                _put(element, last, texts if keeps_text else ())
+                last, texts = child, [child.tail]
+                if child is not stretch.edge and isinstance(child.tag, str):
+                    waiting.append((child, keeps_text))
+            if last not in unfinished:
+                _put(element, last, texts if keeps_text else ())
+
+    def _prune_attributes(self, element: Element) -> None:
+        if not self._attributes:
+            element.attrib.clear()
+        elif "*" not in self._attributes:
+            attributes = element.attrib
+            for name in attributes.keys():  # noqa: SIM118
+                if str(name).rpartition("}")[2] not in self._attributes:
+                    del attributes[name]
+
+
+def _put(parent: Element, after: Element | None, texts: Sequence[str | None]) -> None:
+    text: Any = "".join(filter(None, texts)) or None
+    if texts == [""]:  # an empty CDATA section, which libxml2 takes for a text node
+        text = etree.CDATA("")
+    if after is None:
+        parent.text = text
+    else:
+        after.tail = text

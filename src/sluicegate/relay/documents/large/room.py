@@ -1,0 +1,19 @@
+"""How much memory may go to what is built from one document."""
+
+from ...refusal import Refusal
+
+LEAST = 64 * 2**20
+TIMES_THE_SIZE = 6
+
+
+def room_for(size: int, max_body: int = 0) -> int:
+    """In bytes. A flow that takes larger bodies has agreed to spend as much."""
+    return max(TIMES_THE_SIZE * size, max_body, LEAST)
+
+
+def no_room(cause: str, room: int, way_out: str) -> Refusal:
+    return Refusal(
+        422,
+        f"{cause} would take over {room // 2**20:,} MiB of memory. {way_out}, send the body in "
+        "smaller pieces, or raise the flow's max_body to the memory that it may take.",
+    )
