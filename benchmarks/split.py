@@ -1,7 +1,8 @@
 """What a split costs in time and memory, and what slow work in one flow costs another.
 
-    python -m benchmarks.split [speed] [memory] [neighbours]
+    python -m benchmarks.split [speed] [memory [WORD...]] [neighbours]
 
+Words pick the bodies whose names have them.
 Memory is the resident size of a real relay and its worker processes together, read every 5 ms.
 """
 
@@ -115,7 +116,7 @@ def array(part, count):
 
 
 def bodies():
-    """A name, the flow's steps, and a body."""
+    """A name, the flow's steps, a body, and perhaps headers."""
     for split in SPLITS:
         for templates in (False, True):
             name = f"{split}: products{', each with its own key' * templates}"
@@ -144,22 +145,90 @@ def bodies():
     yield "jsonpath: one long text", items, array(f'"{"x" * 30_000_000}"', 1)
     yield "lines: one letter each", LINES, b"x\n" * 100_000
     yield "lines: one of dense JSON", LINES, array("[1.5]", 2_400_000)
-    whole = xml(f"<p>{tiny * 4900}</p>", 1000)
-    yield "xpath: tiny elements, a path that needs them all", "split.xpath = '//p[1]'", whole
+    yield from hard_xml()
+    yield from hard_json()
+    yield from other_kinds()
+
+
+def hard_xml():
+    tiny = xml(f"<p>{'<ab/>x' * 4900}</p>", 1000)
+    for path in ("//p[1]", "/r/p[last()]", "//p[not(../@a)]", "//ab[1]"):
+        yield f"xpath: tiny elements, under {path}", f"split.xpath = '{path}'", tiny
+    yield "xpath: tiny elements, no split", "where = '$xpath(\"count(//p)\") > 1'", tiny
+    by_p = "split.xpath = '//p'"
+    yield "xpath: tiny elements, in a template", f"{by_p}\ntemplate = '<a>$raw($body)</a>'", tiny
+    yield "xpath: tiny elements, in UTF-16", by_p, tiny.decode().encode("utf-16")
+    yield "xpath: tiny elements, in gzip", by_p, tiny, {"Content-Encoding": "gzip"}
+    short = export("xpath", 100_000).replace(TEXT.encode(), b"<a>1</a><b>22</b>" * 8)
+    by_position = "split.xpath = '//product[price > 1][position() > 1]'"
+    yield "xpath: short fields, by position", by_position, short
+    loop = '#foreach($p in $xpath("//product"))$p.xpath("sku") $p.xpath("price")\n#end'
+    yield "xpath: short fields, in a loop", f"{LINES}\ntemplate = '''{loop}'''", short
+    yield "xpath: comments", by_p, xml(f"<p>{'<!---->x<?a?>' * 2000}</p>", 1000)
+    for name, tag in (("names", "<a{}/>"), ("namespaces", '<a xmlns="u:{}"/>')):
+        tags = "".join(map(tag.format, range(2_000_000)))
+        yield f"xpath: 2,000,000 {name}", by_p, xml(tags, 1, "<r><p/>{}</r>")
+    yield (
+        "xpath: one long text with an emoji",
+        "split.xpath = '//p/text()'",
+        xml("x", 20_000_000, "<p>{}😀</p>"),
+    )
+
+
+def hard_json():
+    items, empty = steps("jsonpath"), array(array("{}", 2400).decode(), 1000)
+    yield "jsonpath: empty objects, no split", "where = '$json.size() > 1'", empty
+    yield "jsonpath: empty objects, in a template", f"{items}\ntemplate = '$tojson($json)'", empty
+    one = array(array("{}", 2_400_000).decode(), 1)
+    yield "jsonpath: empty objects, in a filter", "split.jsonpath = '$[?@[*]]'", one
+    yield "jsonpath: one long text with an emoji", items, array(f'"{"x" * 20_000_000}😀"', 1)
+
+
+def other_kinds():
+    def csv(names, cell, count):
+        return (",".join(names) + "\n" + (",".join([cell] * len(names)) + "\n") * count).encode()
+
+    yield "csv: 20,000 columns", steps("csv"), csv([f"c{n}" for n in range(20_000)], "12", 300)
+    names = [f"a long column name {n}" for n in range(40)]
+    yield "csv: long names and short cells", steps("csv"), csv(names, "1", 100_000)
+    length = "key = '$form.f.length()'"
+    yield "form: escapes", length, b"f=" + b"%7B" * 6_000_000
+    form = b'--B\r\nContent-Disposition: form-data; name="f"\r\n\r\n%b\r\n--B--' % (
+        b"x\n" * 10_000_000
+    )
+    yield "form: short lines", length, form, {"Content-Type": "multipart/form-data; boundary=B"}
+    yield (
+        "to: products, to three flows",
+        f"{steps('jsonpath')}\nto = ['a', 'b', 'c']",
+        export("jsonpath", 100_000),
+    )
+
+
+def flows_with(settings):
+    """The flow "f", and those that it leads to."""
+    sink = "http://127.0.0.1:9/", "1000/s"
+    if "\nto = " in settings:
+        return [*"abc"], f"[flows.f]\n{settings}\n" + "".join(flow(name, *sink) for name in "abc")
+    return ["f"], flow("f", *sink, settings)
 
 
 def memory():
-    rows = []
-    for name, settings, body in bodies():
-        text = flow("f", "http://127.0.0.1:9/", "1000/s", settings)
+    rows, words = [], [word for word in sys.argv[1:] if word not in PARTS]
+    for name, settings, body, *more in bodies():
+        if not all(word in name for word in words):
+            continue
+        headers, (sending, text) = dict(*more), flows_with(settings)
+        sent = gzip.compress(body) if "Content-Encoding" in headers else body
         with tempfile.TemporaryDirectory() as folder, RelayProcess(folder, text) as relay:
-            relay.queue.pause("f")
+            for each in sending:
+                relay.queue.pause(each)
             idle, began = megabytes(relay), time.perf_counter()
             with sampling(partial(megabytes, relay), 0.005) as samples:
-                answer = relay.post("f", body)
+                answer = relay.post("f", sent, headers=headers)
             took, size, peak = time.perf_counter() - began, len(body) / 1e6, max(samples)
         figures = f"{size:.1f}", f"{peak:.0f}", f"{(peak - idle) / size:.1f}", f"{took:.1f}"
-        rows.append((name, f"{len(answer.ids):,}", *figures))
+        parts = f"{len(answer.ids):,}" if answer.status == 202 else f"refused, {answer.status}"
+        rows.append((name, parts, *figures))
     header = "", "parts", "body, MB", "peak, MB", "growth, in bodies", "seconds"
     table(f"One request, to a relay that takes {idle:.0f} MB when idle", header, rows)
 
@@ -220,7 +289,9 @@ def neighbours():
     table("Requests sent to one flow at once: the longest waits, in seconds", header, rows)
 
 
+PARTS = {"speed": speed, "memory": memory, "neighbours": neighbours}
+
 if __name__ == "__main__":
-    for part in (speed, memory, neighbours):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+    for name, part in PARTS.items():
+        if name in sys.argv[1:] or not sys.argv[1:]:
             part()

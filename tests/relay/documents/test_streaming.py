@@ -13,7 +13,7 @@ from sluicegate.relay.documents.large import xml as large_xml
 from sluicegate.relay.documents.large.reach import needed_whole
 from sluicegate.relay.part import Part
 from sluicegate.relay.refusal import Refusal
-from sluicegate.relay.splitting import Bounds, by_xpath, splitter
+from sluicegate.relay.splitting import Bounds, by_jsonpath, by_xpath, splitter
 from sluicegate.relay.templates import EscapeContext, Template, scope
 from tests.support.steps import shape
 
@@ -339,6 +339,27 @@ def test_a_template_reads_the_same_from_large_json(source):
         assert large == plain
         results.add(plain)
     assert len(results) > 5
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("$..[?@.*]", "$..[?!@..a]", "$..[?count(@..*) > 3 && @[1:]]", "$..[?value(@.*) == 1]"),
+        *("$..[?@[?@.a]]", "$..[?count($..a) > count(@.*)]", "$..[?length(value(@..b)) > 1]"),
+    ],
+)
+def test_a_query_in_a_filter_that_only_counts_gives_the_same_parts(path, monkeypatch):
+    chance, counting = random.Random(path), splitter(jsonpath=path)
+    monkeypatch.setattr(by_jsonpath, "_counting", lambda expression: expression)
+    bodies = [value(chance).encode() for _ in range(ROUNDS)]
+    expected = [outcome(splitter(jsonpath=path), body) for body in bodies]
+    assert [outcome(counting, body) for body in bodies] == expected
+    assert any(expected)
+
+
+def test_a_filter_inside_a_filter_reads_the_root_of_the_document():
+    split = splitter(jsonpath="$.rows[?@[?@ == $.wanted]]")
+    assert outcome(split, b'{"wanted":2,"rows":[[1],[2]]}') == [(b"[2]", "application/json")]
 
 
 def test_true_is_not_1_inside_a_large_value():

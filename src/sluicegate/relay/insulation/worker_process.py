@@ -5,6 +5,7 @@ None or an exception. The relay never writes to the standard input, which only s
 """
 
 import copyreg
+import ctypes
 import dataclasses
 import fcntl
 import gc
@@ -16,9 +17,8 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import BinaryIO
 
 from ..documents import deadline
@@ -27,7 +27,8 @@ from ..refusal import Refusal
 
 MOST_SECONDS = 300  # of processor time for one job, after which SIGVTALRM ends the process
 
-_BATCH = 500
+_BATCH, _BATCH_BYTES = 500, 2 * 2**20
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)  # only glibc needs it
 
 
 def main(descriptor: int) -> None:
@@ -64,14 +65,30 @@ def _answers(reader: BinaryIO) -> Iterator[object]:
     try:
         results = iter(job())
         del job
-        while batch := list(islice(results, _BATCH)):
-            yield batch
+        yield from _batches(results)
     except Refusal as refusal:
         yield refusal
     except Exception:
         yield RuntimeError(f"In a worker process:\n{traceback.format_exc()}")
     else:
         yield None
+
+
+def _batches(results: Iterable[object]) -> Iterator[list[object]]:
+    """The memory of what has been sent is given back, since the relay now has a copy."""
+    batch, size = [], 0
+    for result in results:
+        batch.append(result)
+        part = getattr(result, "part", result)
+        size += len(part.body or b"") if type(part) is Part else 0
+        if len(batch) == _BATCH or size > _BATCH_BYTES:
+            yield batch
+            batch.clear()
+            if size > _BATCH_BYTES:
+                size = 0
+                _trim_heap(0)
+    if batch:
+        yield batch
 
 
 if __name__ == "__main__":

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from heapq import merge
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from ..queue import Draft, Enqueuer, Fate, Receipt
 from ..refusal import Refusal
 from .expiry import estimate_or_refuse
 from .prepared import Prepared
+
+_NONE = -1
 
 
 class _Entry(NamedTuple):
@@ -24,30 +29,33 @@ class _Entry(NamedTuple):
 class _Checked(NamedTuple):
     draft: Draft
     etas: Sequence[float | None]
-    layout: Sequence[tuple[int, int | None]]  # each source, and its position in the draft if any
+    sources: Sequence[int]  # of each part, skipped or not
+    positions: Sequence[int]  # of the same in the draft, or _NONE
     branches: Sequence[_Checked]
 
 
 def fan_out(enqueuer: Enqueuer, prepared: Prepared) -> Receipt:
     checked = _check(enqueuer, prepared, None)
-    _, flows, ids, fates, etas, expiries = map(list, zip(*_add(enqueuer, checked), strict=True))
+    _add(enqueuer, checked)
+    flows, ids, fates, etas, expiries = columns = [list[Any]() for _ in range(5)]
+    for entry in _entries(checked):
+        for column, value in zip(columns, entry[1:], strict=True):
+            column.append(value)
     now = checked.draft.arrived_at
     return Receipt(ids, fates, etas, [], now, now, expiries=expiries, flows=flows)
 
 
-def _check(enqueuer: Enqueuer, prepared: Prepared, passed: Mapping[int, int] | None) -> _Checked:
-    """`passed` gives the new position of each part above that was not a duplicate."""
+def _check(enqueuer: Enqueuer, prepared: Prepared, passed: Sequence[int] | None) -> _Checked:
+    """`passed` gives the new position of each part above, or _NONE for a duplicate."""
     whole, skipped = prepared.submission, set(prepared.submission.skipped)
     numbers = iter(range(len(whole.parts)))
-    kept: list[int] = []
-    layout: list[tuple[int, int | None]] = []
+    kept, sources, positions = array("i"), array("i"), array("i")
     for position, source in enumerate(prepared.sources or range(len(whole.parts) + len(skipped))):
         number = None if position in skipped else next(numbers)
-        if passed is None or source in passed:
-            layout.append(
-                (passed[source] if passed else source, None if number is None else len(kept))
-            )
-            kept += [] if number is None else [number]
+        if passed is None or passed[source] != _NONE:
+            sources.append(passed[source] if passed else source)
+            positions.append(_NONE if number is None else len(kept))
+            kept.extend([] if number is None else [number])
     draft = enqueuer.draft(replace(whole, parts=[whole.parts[number] for number in kept]))
     etas: Sequence[float | None] = ()
     if not prepared.branches:
@@ -56,34 +64,53 @@ def _check(enqueuer: Enqueuer, prepared: Prepared, passed: Mapping[int, int] | N
             etas = estimate_or_refuse(draft, prepared.statuses or {}, ahead, batch)
         except Refusal as refusal:
             raise refusal.about(f'The flow "{whole.flow}"') from None
+        del ahead
     enqueuer.check(draft)
-    onward = {number: at for at, number in enumerate(kept) if draft.fates[at] == "queued"}
-    return _Checked(
-        draft, etas, layout, [_check(enqueuer, one, onward) for one in prepared.branches]
-    )
+    onward = array("i", [_NONE]) * len(whole.parts)
+    for at, number in enumerate(kept if prepared.branches else ()):
+        if draft.fates[at] == "queued":
+            onward[number] = at
+    branches = [_check(enqueuer, one, onward) for one in prepared.branches]
+    return _Checked(draft, etas, sources, positions, branches)
 
 
-def _add(enqueuer: Enqueuer, checked: _Checked) -> Iterator[_Entry]:
-    draft, flow = checked.draft, checked.draft.submission.flow
-    below: dict[int, list[_Entry]] = {}
-    if checked.branches:
-        for entry in (entry for branch in checked.branches for entry in _add(enqueuer, branch)):
-            below.setdefault(entry.source, []).append(entry)
-        for position, fate in enumerate(draft.fates):
-            if fate != "duplicate":
-                draft.ids[position] = next(
-                    filter(None, (entry.id for entry in below.get(position, ()))), ""
-                )
-            elif position in draft.repeats:
-                draft.ids[position] = draft.ids[draft.repeats[position]]
-        enqueuer.pass_on(draft)
-    else:
+def _add(enqueuer: Enqueuer, checked: _Checked) -> None:
+    draft = checked.draft
+    if not checked.branches:
         enqueuer.add(draft, checked.etas)
-    for source, at in checked.layout:
-        if at is None:
+        return
+    for branch in checked.branches:
+        _add(enqueuer, branch)
+    for position, entries in enumerate(_below(checked)):
+        if draft.fates[position] != "duplicate":
+            draft.ids[position] = next(filter(None, (entry.id for entry in entries)), "")
+        elif position in draft.repeats:
+            draft.ids[position] = draft.ids[draft.repeats[position]]
+    enqueuer.pass_on(draft)
+
+
+def _below(checked: _Checked) -> Iterator[list[_Entry]]:
+    """For each part of the draft in turn, what its branches made of it."""
+    entries = merge(*map(_entries, checked.branches), key=attrgetter("source"))
+    entry = next(entries, None)
+    for position in range(len(checked.draft.fates)):
+        made = []
+        while entry and entry.source == position:
+            made.append(entry)
+            entry = next(entries, None)
+        yield made
+
+
+def _entries(checked: _Checked) -> Iterator[_Entry]:
+    """In the order of their sources."""
+    draft, flow = checked.draft, checked.draft.submission.flow
+    below, usual_end = _below(checked), draft.arrived_at + draft.life
+    for source, at in zip(checked.sources, checked.positions, strict=True):
+        if at == _NONE:
             yield _Entry(source, flow, None, "skipped")
-        elif at in below:
-            yield from (entry._replace(source=source) for entry in below[at])
+        elif checked.branches and (entries := next(below)):
+            yield from (_Entry(source, *entry[1:]) for entry in entries)
         else:
-            eta, ends = checked.etas[at] if checked.etas else None, draft.joins_at(at) + draft.life
+            eta = checked.etas[at] if checked.etas else None
+            ends = draft.joins_at(at) + draft.life if at in draft.joins else usual_end
             yield _Entry(source, flow, draft.ids[at] or None, draft.fates[at], eta, ends)

@@ -67,6 +67,7 @@ class _Walk:
                     self._bytes[name] += len(made.body or b"")
                     if made.index is None and part.index is not None:
                         made = replace(made, index=part.index, size=part.size)
+                    made = part if made == part else made  # one in memory for all the branches
                 shaper.bounds.check(self._found[name], self._bytes[name])
                 yield made
         except Refusal as refusal:

@@ -1,23 +1,26 @@
 """Cuts JSON into the values that a JSONPath selects."""
 
-import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
-from jsonpath import JSONPath, JSONPathEnvironment, JSONPathError, JSONPathMatch
-from jsonpath.filter import BaseExpression, IntegerLiteral
+from jsonpath import JSONPath, JSONPathEnvironment, JSONPathError, JSONPathMatch, NodeList
+from jsonpath.filter import (
+    BaseExpression,
+    FilterQuery,
+    IntegerLiteral,
+    RelativeFilterQuery,
+    RootFilterQuery,
+)
 from jsonpath.function_extensions import Match
 from jsonpath.parse import Parser
-from jsonpath.selectors import Filter
+from jsonpath.selectors import Filter, FilterContext
 from jsonpath.stream import TokenStream
 
 from ..documents import deadline, media
 from ..documents.large.json import LISTS, MAPS, read_json, write_json
 from ..part import Part
 from .base import Piece, take_text
-
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_MANY_VALUES = re.compile(r"\.\.|[*?:]")
 
 
 class _Pattern(Match):
@@ -56,15 +59,14 @@ class _Environment(JSONPathEnvironment):
         """The library would slice a string into its characters."""
         return () if isinstance(obj, str) else super().getitem(obj, key)
 
-    def _eq(self, left: object, right: object) -> bool:
+    def _eq(self, left: Any, right: Any) -> bool:
         """Inside an array or an object, the library takes true for 1."""
-        if not super()._eq(left, right):
-            return False
         if type(left) in LISTS and type(right) in LISTS:
-            return all(map(self._eq, left, right))  # type: ignore[call-overload]
-        if isinstance(left, MAPS) and isinstance(right, MAPS):
-            return all(self._eq(value, right[name]) for name, value in left.items())
-        return True
+            return len(left) == len(right) and all(map(self._eq, left, right))
+        if type(left) in MAPS and type(right) in MAPS:
+            others = (right.get(name, self) for name in left)
+            return len(left) == len(right) and all(map(self._eq, left.values(), others))
+        return super()._eq(left, right)
 
     def is_truthy(self, obj: object) -> bool:
         deadline.step()
@@ -87,6 +89,42 @@ class _Match(JSONPathMatch):
         pass
 
 
+class _Counted(NodeList):
+    """Of several nodes, a filter can read only how many they are. So only the first is kept."""
+
+    def __init__(self, matches: Iterator[JSONPathMatch]) -> None:
+        super().__init__(islice(matches, 1))
+        self._count = super().__len__() + sum(1 for _ in matches)
+
+    def __len__(self) -> int:
+        return self._count
+
+
+class _FromCurrent(RelativeFilterQuery):
+    def evaluate(self, context: FilterContext) -> object:
+        return _Counted(_find(self.path, context.current, context.root))
+
+
+class _FromRoot(RootFilterQuery):
+    def evaluate(self, context: FilterContext) -> object:
+        return _Counted(_find(self.path, context.root, context.root))
+
+
+def _find(path: JSONPath, start: object, root: object) -> Iterator[JSONPathMatch]:
+    matches: Iterable[JSONPathMatch] = [_Match(start, root)]
+    for segment in path.segments:
+        matches = segment.resolve(matches)
+    return iter(matches)
+
+
+def _counting(expression: BaseExpression) -> BaseExpression:
+    """The library would keep every node that a query in a filter finds, each with its path."""
+    expression.set_children([*map(_counting, expression.children())])
+    if not isinstance(expression, FilterQuery) or expression.path.singular_query():
+        return expression
+    return (_FromRoot if isinstance(expression, RootFilterQuery) else _FromCurrent)(expression.path)
+
+
 class ByJsonPath:
     reads: str | None = media.JSON
 
@@ -98,20 +136,12 @@ class ByJsonPath:
             cause = error.args[0] if source.startswith("$") else 'start with "$", as "$.a[*]" does'
             raise ValueError(f"{source!r} is not valid JSONPath (RFC 9535): {cause}.") from None
         assert isinstance(path, JSONPath)  # strict syntax has no compound paths
-        self._segments = path.segments
-        # A query inside a filter runs where its steps cannot be counted.
-        self._searches = any(
-            isinstance(selector, Filter) and _MANY_VALUES.search(_QUOTED.sub("", str(selector)), 1)
-            for segment in path.segments
-            for selector in segment.selectors
-        )
+        self._path = path
+        for selector in (selector for segment in path.segments for selector in segment.selectors):
+            if isinstance(selector, Filter):
+                _counting(selector.expression)
 
     def __call__(self, whole: Part) -> Iterator[Piece]:
-        if self._searches:
-            deadline.end_trial()
         root = read_json(take_text(whole))
-        matches: Iterable[JSONPathMatch] = [_Match(root, root)]
-        for segment in self._segments:
-            matches = segment.resolve(matches)
-        for match in matches:
+        for match in _find(self._path, root, root):
             yield write_json(match.obj), media.JSON

@@ -7,7 +7,6 @@ again when one of those members is wanted. Small values are ordinary lists and d
 from __future__ import annotations
 
 import io
-import operator
 import re
 import sys
 from array import array
@@ -180,10 +179,6 @@ class _Array(_Large, Sequence[Any]):
         number = bisect_right(self._starts, at) - 1
         return self.run(number)[at - self._starts[number]]
 
-    def __eq__(self, other: object) -> bool:
-        alike = isinstance(other, LISTS) and len(self) == len(other)
-        return alike and all(map(operator.eq, self, other))  # type: ignore[call-overload]
-
 
 class _Object(_Large, Mapping[str, Any]):
     __slots__ = ("_found", "_index")
@@ -213,10 +208,7 @@ class _Object(_Large, Mapping[str, Any]):
             self._found[name] = run
         return self._members(run)[name]
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, MAPS) or len(self) != len(other):
-            return False
-        return all(name in other and value == other[name] for name, value in self.items())
+    __eq__ = object.__eq__  # that of a Mapping would build it whole
 
     def _likely_runs(self, name: str) -> Iterator[Any]:
         """An entry of the index is most of a name's hash, and then the number of its run."""

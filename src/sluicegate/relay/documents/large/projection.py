@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import compress, count
 from typing import Any
 
+from lxml import etree
+
 from ...refusal import Refusal
 from ..xml import Element, parse_utf8
 from ..xpath import XPath, string_value

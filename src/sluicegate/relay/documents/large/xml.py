@@ -115,9 +115,11 @@ def stretches(
             around.append(edge)
             edge = edge[-1]
         held = held + tree_bytes(data, counted, read) if edge is old_edge else 0
+        if old_edge is None and root in complete:
+            held, read = tree_bytes(data), len(data)  # it will all be needed
         if edge in complete and held > room:
             raise TooLarge
-        counted, old_edge = read, edge
+        counted, old_edge = max(read, counted), edge
         if edge is root:
             continue
         edge.addprevious(mark := etree.ProcessingInstruction(f"m{secrets.token_hex()}"))

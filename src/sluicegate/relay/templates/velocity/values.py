@@ -48,6 +48,7 @@ class JsonText(str):
 class Selection(str):
     """What an XPath found. It reads as the text of its first node, and loops over them all."""
 
+    __slots__ = ("nodes",)
     nodes: list[Any]
 
     def __new__(cls, nodes: list[Any]) -> Self:
@@ -81,7 +82,7 @@ def as_text(run: Run, value: Any, depth: int = 0) -> str:
     if depth > MAX_DEPTH:
         raise Refusal(422, f"A value is nested more than {MAX_DEPTH} levels deep.")
     if isinstance(value, str):
-        text = value
+        text = str(value) if type(value) is Selection else value  # without its nodes
     elif isinstance(value, LISTS):
         run.spend(2)
         return "[" + ", ".join([as_text(run, item, depth + 1) for item in value]) + "]"
