@@ -247,7 +247,7 @@ def test_templates_that_read_different_things_each_get_their_own_projection(litt
     ids=["split", "template", "attributes", "changes"],
 )
 def test_what_cannot_fit_is_refused_until_max_body_allows_it(little_room, steps, body, cause):
-    with pytest.raises(Refusal, match=f"{cause}.*raise the flow's max_body") as refused:
+    with pytest.raises(Refusal, match=f"{cause}.*raise max_body") as refused:
         shape(f"{steps}\nmax_body = '1MB'", body)
     assert refused.value.status == 422
     assert len(shape(f"{steps}\nmax_body = '30MB'", body).parts) == 1

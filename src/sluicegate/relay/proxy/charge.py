@@ -39,8 +39,11 @@ class Charger(Portable):
     credential, unless it is among `listed`, or others who share the budget know it by name.
     """
 
-    def __init__(self, sources: Mapping[str, str], listed: Collection[str], shared: bool) -> None:
-        self.arguments = sources, listed, shared
+    def __init__(
+        self, sources: Mapping[str, str], listed: Collection[str], shared: bool, max_body: int
+    ) -> None:
+        self.arguments = sources, listed, shared, max_body
+        self._max_body = max_body
         self._templates = {key: Template(text, None, *ROOTS) for key, text in sources.items()}
         self._listed, self._shared = listed, shared
         self.reads_body = any(each.reads_body for each in self._templates.values())
@@ -49,7 +52,7 @@ class Charger(Portable):
             self.constant = self(Seen("", "", Headers(), {}, Part(None, "")))
 
     def __call__(self, seen: Seen) -> Charge:
-        scope = Scope(seen.part, seen._asdict())
+        scope = Scope(seen.part, seen._asdict(), self._max_body)
         key, cost, priority = "", 1, 0
         measures: dict[str, int] = {}
         headers: dict[str, str] = {}

@@ -58,7 +58,8 @@ class LiveProxy:
             if source and (constant := Template(source, None, *ROOTS).constant) is not None:
                 self.headers[name] = constant  # it may be a secret, and need not be rendered
                 del sources[f"headers.{name}"]
-        self.charger = Charger(sources, list(proxy.keys), "budget" in proxy.model_fields_set)
+        shared = "budget" in proxy.model_fields_set
+        self.charger = Charger(sources, list(proxy.keys), shared, proxy.max_body)
         if (login := self.upstream.login).user or login.password:
             self.headers["Authorization"] = f"Basic {basic(login.user or '', login.password or '')}"
 

@@ -15,5 +15,5 @@ def no_room(cause: str, room: int, way_out: str) -> Refusal:
     return Refusal(
         422,
         f"{cause} would take over {room // 2**20:,} MiB of memory. {way_out}, send the body in "
-        "smaller pieces, or raise the flow's max_body to the memory that it may take.",
+        "smaller pieces, or raise max_body to the memory that it may take.",
     )
