@@ -68,7 +68,7 @@ def records(text: str, delimiter: str | None, header_row: int | None) -> Iterato
     named = [(column, name) for column, name in enumerate(names) if name is not None]
     for row in rows:
         cells = row.cells
-        if not any(map(str.strip, cells)) or (cells == header.cells and len(named) > 1):
+        if not "".join(cells).strip() or (cells == header.cells and len(named) > 1):
             continue  # files joined end to end repeat the header
         if len(cells) != len(named) or len(names) != len(named):
             _check_width(row, header, names)

@@ -77,7 +77,8 @@ def parse_utf8(data: bytes, what: str = "The body", keep_cdata: bool = False) ->
         trial.step(2 * (data.count(b"<") + data.count(b"=")))
     with faults_refused(what):
         root = etree.fromstring(data, etree.XMLParser(**parser_options(keep_cdata)))
-    check_depth(root, what)
+    if data.count(b"<") > MAX_DEPTH:
+        check_depth(root, what)
     return root
 
 

@@ -13,7 +13,7 @@ from ..documents import media
 from ..documents.large.projection import Projection
 from ..documents.large.reach import needed_whole
 from ..documents.large.room import room_for
-from ..documents.large.xml import Stretch, TooLarge, check_form, fits, stretches
+from ..documents.large.xml import Stretch, TooLarge, check_form, fits, stretches, with_tags
 from ..documents.xml import Element, checked_utf8, parse_utf8
 from ..documents.xpath import XPath, is_element, string_value
 from ..part import Part
@@ -84,13 +84,13 @@ class ByXPath:
         root, numbers = self._projection.build(data, room)
         nodes = self._path(root)
         texts = [None if is_element(node) else _piece(node, crowded) for node in nodes]
-        found = set(filter(is_element, nodes))
-        wanted = set(compress(numbers, map(found.__contains__, root.iter(etree.Element))))
+        found, tags = set(filter(is_element, nodes)), self._projection.tags
+        wanted = set(compress(numbers, map(found.__contains__, with_tags(root, tags))))
         del root, numbers, nodes, found
         numbering = count()
 
         def chosen(stretch: Stretch) -> Iterable[Element]:
-            return compress(stretch.new_elements(), map(wanted.__contains__, numbering))
+            return compress(stretch.new_elements(tags), map(wanted.__contains__, numbering))
 
         elements = self._stream(stretches(data, self._keep_cdata), chosen, crowded)
         return (text or next(elements) for text in texts)

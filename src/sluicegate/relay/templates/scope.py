@@ -101,11 +101,11 @@ class Scope(Document):
     @property
     def json(self) -> Any:
         if self._json is ABSENT:
-            self._json = self.read_json(self.text, "The body")
+            self._json = read_within(self.text, "The body", self.max_body, self._changeable)
         return self._json
 
     def read_json(self, text: str, what: str) -> Any:
-        return read_within(text, room_for(len(text), self.max_body), what, self._changeable)
+        return read_within(text, what, self.max_body, self._changeable)
 
     def xml(self, projection: Projection) -> Element:
         """The whole document, or this projection of one that is too large."""

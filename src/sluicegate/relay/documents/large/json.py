@@ -26,7 +26,6 @@ LARGE = 256 * 2**10
 LONGEST_RUN = 16 * 2**10
 SHORTEST_RUN = 256
 
-_DENSEST = 64  # bytes of values for a character of text, at most
 _SIGN_BYTES = {",": 112, ":": 80, "{": 128, "[": 80}  # at most, for each
 _RUN_BITS = 24
 _FEW_NAMES = 8
@@ -42,12 +41,14 @@ def read_json(text: str, what: str = "The body", first_line: int = 1) -> Any:
 
 def check_json(text: str, what: str, first_line: int = 1) -> None:
     """The same, by whichever way is quicker without taking much memory."""
-    (parse_json if _fits(text, room_for(0)) else read_json)(text, what, first_line)
+    (parse_json if len(text) <= LARGE or _fits(text, room_for(0)) else read_json)(
+        text, what, first_line
+    )
 
 
-def read_within(text: str, room: int, what: str = "The body", changeable: bool = False) -> Any:
-    """Ordinary lists and dicts if they fit in `room`. Only those are `changeable`."""
-    if _fits(text, room):
+def read_within(text: str, what: str, max_body: int, changeable: bool) -> Any:
+    """Ordinary lists and dicts if there is room for them. Only those are `changeable`."""
+    if len(text) <= LARGE or _fits(text, room := room_for(len(text), max_body)):
         return parse_json(text, what)
     if not changeable:
         return read_json(text, what)
@@ -70,8 +71,6 @@ def read_within(text: str, room: int, what: str = "The body", changeable: bool =
 
 
 def _fits(text: str, room: int) -> bool:
-    if _DENSEST * len(text) <= room:
-        return True
     signs = sum(size * text.count(sign) for sign, size in _SIGN_BYTES.items())
     return sys.getsizeof(text) + signs <= room
 

@@ -3,7 +3,7 @@
 import io
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import compress, count
 from typing import Any
@@ -15,9 +15,9 @@ from ..xml import Element, parse_utf8
 from ..xpath import XPath, string_value
 from .needs import ANY, ROOT, Needs, Route, Unknown
 from .room import no_room
-from .xml import Stretch, stretches, tree_bytes
+from .xml import Stretch, stretches, tree_bytes, with_tags
 
-_BY_NAME = re.compile(r"//(?:[^:\[]+:)?([^:\[*]+)")
+_BY_NAME = re.compile(r"//[^/\[*]+")
 
 
 class Projection:
@@ -38,7 +38,7 @@ class Projection:
         self._reads_results = reads_results
 
     def build(self, data: bytes, room: int) -> tuple[Element, Sequence[int]]:
-        """The root, and for each of its elements the number that it has in `data`, from 0.
+        """The root, and for each of its elements with one of the `tags`, which it is in `data`.
 
         `data` must have passed `check_form`.
         """
@@ -47,7 +47,7 @@ class Projection:
         out, numbers = io.BytesIO(), array("i")
         seen = spent = 0
         for stretch in stretches(data):
-            elements = stretch.new_elements()
+            elements = list(stretch.new_elements(self.tags))
             kept, with_text = self._pruner.choose(stretch)
             numbers.extend(compress(count(seen), map(kept.__contains__, elements)))
             seen += len(elements)
@@ -57,6 +57,11 @@ class Projection:
             if (spent := spent + tree_bytes(text)) > room:
                 raise self._no_room(room)
         return parse_utf8(out.getvalue()), numbers
+
+    @property
+    def tags(self) -> Sequence[str]:
+        """Those that the elements which the paths find may have, unless `reads_results`."""
+        return self._pruner.tags if self._pruner else ()
 
     @cached_property
     def _pruner(self) -> "_Pruner | None":
@@ -80,14 +85,13 @@ class Projection:
 class _Finder:
     """Finds at least the elements that some routes lead to."""
 
-    def __init__(self, routes: Iterable[Route], namespaces: Mapping[str, str]) -> None:
-        paths = {"".join(route): len(route) == 1 and _BY_NAME.fullmatch(*route) for route in routes}
-        self._tags = [f"{{*}}{name[1]}" for name in paths.values() if name]  # many times quicker
-        self._paths = [XPath(path, namespaces) for path, name in paths.items() if not name]
+    def __init__(self, routes: set[Route], namespaces: Mapping[str, str]) -> None:
+        by_name = {route for route in routes if _BY_NAME.fullmatch("".join(route))}
+        self._tags = [*map(_tag, by_name)]
+        self._paths = [XPath("".join(route), namespaces) for route in routes - by_name]
 
     def __call__(self, root: Element) -> set[Element]:
-        found = set(root.iter(*self._tags)) if self._tags else set()
-        return found.union(*(path(root) for path in self._paths))
+        return set(with_tags(root, self._tags)).union(*(path(root) for path in self._paths))
 
 
 class _Pruner:
@@ -96,6 +100,7 @@ class _Pruner:
         self._parents = _Finder(needs.parents, needs.namespaces)
         self._values = _Finder(needs.values, needs.namespaces)
         self._attributes = needs.attributes
+        self.tags = [*{_tag(route) for route in needs.found}]
 
     def choose(self, stretch: Stretch) -> tuple[dict[Element, bool], set[Element]]:
         """The nodes that stay, each with whether a child of it does, and those that keep text.
@@ -149,6 +154,11 @@ class _Pruner:
             for name in attributes.keys():  # noqa: SIM118
                 if str(name).rpartition("}")[2] not in self._attributes:
                     del attributes[name]
+
+
+def _tag(route: Route) -> str:
+    """One that every element at the end of the route has."""
+    return "{*}" + route[-1].lstrip("/").partition("[")[0].rpartition(":")[2]
 
 
 def _put(parent: Element, after: Element | None, texts: Sequence[str | None]) -> None:

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from lxml import etree
@@ -38,10 +39,9 @@ class Stretch(NamedTuple):
     mark: Element | None  # none in the last
     edge: Element | None  # the one node after the mark, which the parser may still add to
 
-    def new_elements(self) -> list[Element]:
+    def new_elements(self, tags: Sequence[str]) -> Iterator[Element]:
         """In document order. Only for stretches that were asked to keep nothing whole."""
-        elements = list(self.root.iter(etree.Element))
-        return elements[len(self.earlier) : -1 if elements[-1] is self.edge else None]
+        return filterfalse({*self.earlier, self.edge}.__contains__, with_tags(self.root, tags))
 
     def new_text(self, element: Element) -> bytes:
         """As much of the element, written out, as is between the marks."""
@@ -51,6 +51,11 @@ class Stretch(NamedTuple):
         if self.mark is not None and element in self.around:
             text = text.partition(etree.tostring(self.mark))[0]
         return text
+
+
+def with_tags(root: Element, tags: Sequence[str]) -> Iterator[Element]:
+    """Many times quicker than an XPath. A tag is written as for lxml, as in `{*}product`."""
+    return root.iter(*tags) if tags else iter(())
 
 
 def tree_bytes(data: bytes, start: int = 0, end: int | None = None) -> int:
