@@ -1,18 +1,22 @@
 """python -m benchmarks.stores [WORD]: calls a second on each shared store, beside the peers.
 
-All are admitted, for one key. `allow()` has one limit, and a wrapped call has two.
+All are admitted, for one key. Unless a title says otherwise, `allow()` has one limit, and a wrapped
+call has two.
 """
 
+import asyncio
 import itertools
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from threading import Barrier
 
 import pyrate_limiter as pyrate
+import throttled.asyncio
 from psycopg_pool import ConnectionPool
 
 from benchmarks import peers
@@ -118,6 +122,8 @@ def sqlite(folder):
         for processes in 1, 4:
             title = f"SQLite, wrapped calls, limits per {unit} and {LONGER[unit]}"
             compare(title, processes, makers)
+    if WORD in "SQLite, many callers":
+        crowds("SQLite", url, makers["PyrateLimiter"])
 
 
 def redis(url):
@@ -129,6 +135,113 @@ def redis(url):
     compare("Redis, allow()", 1, makers | theirs)
     makers = {name: partial(by_hand, make) for name, make in theirs.items()}
     compare("Redis, wrapped calls", 1, {"Sluicegate": partial(ours_wrapped, url, "h"), **makers})
+
+
+def redis_shapes(url):
+    """Each beside throttled-py's `fixed_window`, the fastest peer, asked once for each limit."""
+    one, two = [f"{ROOM}/h"], [f"{ROOM}/h", f"{2 * ROOM}/day"]
+
+    def allowing(limits, cost=1, **options):
+        return lambda name: partial(
+            Throttle(*limits, store=url, name=name, **options).allow, "k", cost
+        )
+
+    def wrapping(limits, **options):
+        return lambda name: Throttle(*limits, store=url, name=name)(**options)(work)
+
+    once = partial(of_throttled, url, "fixed_window")
+    twice, rows = partial(by_hand, once), []
+    for title, *makers in (
+        ("allow(), a cost of 3", allowing(one, 3), once),
+        ("allow(), two limits", allowing(two), twice),
+        ("allow(), one limit and one overall", allowing(one, overall=two[1]), twice),
+        ("Wrapped, limits per second and per 10 s", partial(ours_wrapped, url, "s"), twice),
+        ("Wrapped, two limits, one a calendar", wrapping([one[0], f"{two[1]} calendar"]), twice),
+        ("Wrapped, one limit", wrapping(one), once),
+        ("Wrapped, one bucket", wrapping([f"{one[0]} bucket"]), once),
+        ("Wrapped, two limits, with a wait", wrapping(two, wait=5), twice),
+    ):
+        runs = {make: partial(in_a_fork, alone, make) for make in makers}
+        rows.append(beside(title, *interleaved(runs, 3).values()))
+    table("Redis, other shapes", ("", "calls/s", "throttled-py", "Lead"), rows)
+
+
+def beside(title, ours, theirs):
+    return title, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"
+
+
+def alone(make):
+    return decide(make, next(_names), Barrier(1), True)
+
+
+def in_threads(make, threads=16):
+    call, end = make(next(_names)), time.monotonic() + SECONDS
+
+    def caller(_):
+        return sum(call() for _ in itertools.takewhile(end.__gt__, iter(time.monotonic, 0)))
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(caller, range(threads))) / (time.monotonic() - end + SECONDS)
+
+
+def in_tasks(make, tasks):
+    async def caller(call, end):
+        count = 0
+        while time.monotonic() < end:
+            count += await call()
+        return count
+
+    async def run():
+        await (call := make(next(_names)))()
+        end = time.monotonic() + SECONDS
+        counts = await asyncio.gather(*(caller(call, end) for _ in range(tasks)))
+        return sum(counts) / (time.monotonic() - end + SECONDS)
+
+    return asyncio.run(run())
+
+
+def crowds(title, url, theirs, theirs_async=None):
+    """Callers in one process. A peer with no async store is called through `to_thread`."""
+
+    async def awaited():
+        return True
+
+    def ours_async(name):
+        return Throttle(f"{ROOM}/h", f"{2 * ROOM}/day", store=url, name=name)(awaited)
+
+    def in_a_thread(name):
+        return partial(asyncio.to_thread, theirs(name))
+
+    pair = ours_async, theirs_async or in_a_thread
+    rows = []
+    for who, measure, makers in (
+        ("16 threads", in_threads, (partial(ours_wrapped, url, "h"), theirs)),
+        ("One task", partial(in_tasks, tasks=1), pair),
+        ("50 tasks", partial(in_tasks, tasks=50), pair),
+    ):
+        runs = {make: partial(in_a_fork, measure, make) for make in makers}
+        rows.append(beside(who, *interleaved(runs, 3).values()))
+    table(f"{title}, many callers", ("", "calls/s", "The peer", "Lead"), rows)
+
+
+def in_a_fork(measure, make):
+    """So that no thread or connection is left to the runs that follow."""
+    next(_names)
+    results = (context := get_context("fork")).SimpleQueue()
+    process = context.Process(target=lambda: results.put(measure(make)))
+    process.start()
+    process.join()
+    assert not results.empty()
+    return results.get()
+
+
+def throttled_twice(url, name):
+    limit = peers.throttled_py("fixed_window", ROOM, url, throttled.asyncio).limit
+
+    async def call():
+        return not ((await limit(name)).limited or (await limit(f"{name}-second")).limited)
+
+    return call
 
 
 def redis_history(url):
@@ -167,6 +280,8 @@ def postgres(url):
     for processes in 1, 4:
         compare("PostgreSQL, allow()", processes, makers)
         compare("PostgreSQL, wrapped calls", processes, wrapped)
+    if WORD in "PostgreSQL, many callers":
+        crowds("PostgreSQL", url, wrapped["PyrateLimiter"])
 
 
 def main():
@@ -174,6 +289,11 @@ def main():
         sqlite(folder)
         with RedisServer(Path(folder)) as server:
             redis(server.url)
+            if WORD in "Redis, other shapes":
+                redis_shapes(server.url)
+            if WORD in "Redis, many callers":
+                twice = partial(by_hand, partial(of_throttled, server.url, "fixed_window"))
+                crowds("Redis", server.url, twice, partial(throttled_twice, server.url))
             if WORD in "Redis":
                 redis_history(server.url)
                 redis_cpu(server)

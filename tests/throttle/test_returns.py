@@ -15,7 +15,7 @@ from tests.support.relay import wait_until
 @pytest.fixture
 def grouping(monkeypatch):
     """As on a real clock, except that no timer runs."""
-    monkeypatch.setattr(StoreBatcher, "go_within", lambda *_: None)
+    monkeypatch.setattr(StoreBatcher, "remind", lambda *_: None)
 
     def on(throttle):
         throttle._gate._driver.returns.may_wait = True
@@ -53,7 +53,7 @@ def test_a_hold_that_is_told_late_ends_when_its_call_returned(share, clock, grou
 
 
 @pytest.mark.parametrize(
-    ("limit", "takes"), [("900/s", 0.011), ("900/50ms", 0.001), ("900/s bucket 20", 0.002)]
+    ("limit", "takes"), [("900/s", 0.041), ("900/20ms", 0.0001), ("900/s bucket 20", 0.0012)]
 )
 def test_each_return_is_told_at_once_if_they_are_few_or_a_delay_would_cost_room(
     share, clock, grouping, monkeypatch, limit, takes
@@ -118,7 +118,7 @@ def test_a_child_that_python_was_not_told_of_leaves_its_parents_returns(
 
 def test_the_last_returns_of_a_run_are_told_unasked(sqlite_url):
     throttle, other = (Throttle("300/h", margin=600, store=sqlite_url, name="api") for _ in "ab")
-    throttle._gate._driver.returns.are_thick = lambda now: True
+    throttle._gate._driver.returns.delay_for = lambda terms, now: 40_000
     for _ in range(3):
         throttle(list)()
         wait_until(lambda: other.status().limits[0].reset_after <= 3600)
@@ -128,7 +128,7 @@ def test_the_last_returns_of_a_run_are_told_unasked(sqlite_url):
 def test_a_program_that_ends_has_told_all_its_returns(sqlite_url):
     made = f"Throttle('300/10s', margin=600, store={sqlite_url!r}, name='api')"
     program = (
-        "import sluicegate._core.gate as gate; gate.DELAY = 10**9\n"
+        "from sluicegate._core.returns import Returns; Returns.delay_for = lambda *_: 10**9\n"
         f"from sluicegate import Throttle; call = {made}(list)\n"
         "for _ in range(300): call()"
     )

@@ -42,7 +42,6 @@ class Admission:
         self.keeper: Keeper | None = None
         self._clock = clock
         self._reporter = reporter
-        self._store = store
         self._busy_until = clock.monotonic()  # an interrupt can keep `try_now` from resetting it
         self._shared = store.shared
 
@@ -103,7 +102,7 @@ class Admission:
             with suppress(StoreUnavailable):
                 if self.acquire(call, terms):
                     call.terms, call.asked_at = terms, asked_at
-                    call.ticket = self._store.admit(call.key, terms, amounts, True, call.source)
+                    call.ticket = self.driver.returns.admit(call, amounts)
             if call.ticket and not 0 < terms.margin < self._clock.monotonic() - asked_at:
                 call.stage = HELD
             return call.stage == HELD

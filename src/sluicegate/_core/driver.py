@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -115,8 +114,7 @@ class Driver:
 
     def batcher(self) -> StoreBatcher:
         if not self._batchers:
-            apply = partial(self.returns.apply, all_returns=True)
-            weakref.finalize(self, (made := StoreBatcher(apply)).stop).atexit = False
+            weakref.finalize(self, (made := StoreBatcher(self.returns)).stop).atexit = False
             self._batchers.setdefault(None, made)
         return self._batchers[None]
 

@@ -26,7 +26,6 @@ from ..stores.contract import (
     Ticket,
 )
 from ..stores.memory import copied_error
-from ..windows import SECOND
 from .admission import Admission
 from .arguments import ONE, Cost, Limits, check_key, estimated, micros, price, rules_of
 from .call import ASKING, ENDED, HELD, NEW, TAKEN, Call, current_owner, current_task, running_loop
@@ -35,10 +34,8 @@ from .feedback import Feedback
 from .in_flight import deadlocks
 from .margin import AutoMargin
 from .reporter import DEBUG, Reporter
-from .returns import DELAY
 from .status import status_of
 
-_AMPLE_SLACK = 10 * DELAY
 _ALLOW_AT_ONCE = (
     'allow() cannot tell when a call ends, so it cannot keep to a limit "at once", and there is no '
     'other. Use "with throttle.permit(wait=0)" around the call, or throttle.run().'
@@ -372,18 +369,17 @@ class Gate:
 
     def _note_return(self, call: Call, ticket: Ticket, wait: bool) -> bool:
         """See to it that the store will be told. False if the caller should do that now."""
-        now, returns = self.clock.monotonic(), self._driver.returns
-        thick = returns.may_wait and returns.are_thick(now)
-        if thick and call.terms.slack >= _AMPLE_SLACK and not (wait and self._admission.keeper):
-            returns.add(call, ticket, now - self._early(call))
-            self._driver.batcher().go_within(DELAY / SECOND)
-        elif not (self.auto_margin or call.terms.worth_telling(ticket, now - call.asked_at)):
-            pass  # it has outlasted its margin, which saves a trip to the store
-        elif wait:
+        now = self.clock.monotonic()
+        delay = self._driver.returns.delay_for(call.terms, now)
+        if wait and self._admission.keeper:
+            delay = 0  # its place needs a trip now
+        if not (delay or self.auto_margin or call.terms.worth_telling(ticket, now - call.asked_at)):
+            return True  # it has outlasted its margin, which saves a trip to the store
+        if wait and not delay:
             return False
-        elif self._shared:
-            returns.add(call, ticket, now - self._early(call))
-            self._driver.batcher().hurry()
+        if self._shared:
+            sooner = self._driver.returns.add(call, ticket, now - self._early(call), now, delay)
+            self._driver.batcher().remind(sooner)
         else:
             call.ticket = self._store.apply([self._amendment(call, ticket, {}, True)])[0].ticket
         return True

@@ -12,12 +12,13 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 
 from ..clock import Clock
-from ..stores.contract import Amend, Answer, Op, Store, Ticket
-from ..windows import EXACT_STAMPS
+from ..stores.contract import Amend, Amounts, Answer, Ask, Op, Store, Terms, Ticket
+from ..windows import EXACT_STAMPS, FOREVER, SECOND
 from .call import Call
 
-DELAY = 10_000
-"""The longest that a return is kept back, in microseconds, and their usual gap when none is."""
+LONGEST_DELAY = 40_000
+_SHORTEST_DELAY = 1_000  # that is worth its timer
+_SLACK_SHARE = 25
 _BURST = 20  # returns that are told at once, however close together
 
 _Return = tuple[Call, Ticket, int]  # with the time by which the call had arrived
@@ -32,21 +33,43 @@ class Returns:
         self._clock = clock
         self._untold: deque[_Return] = deque()
         self._telling = threading.RLock()
+        self._due = self._nearly_due = FOREVER
         self._busy_until = clock.monotonic()
         self._pid = os.getpid()
 
-    def are_thick(self, now: int) -> bool:
-        """Count a return, and say whether they have been coming more often than every DELAY."""
+    def delay_for(self, terms: Terms, now: int) -> int:
+        """Count a return. It may be told this much later, if they come more often than that."""
+        delay = min(terms.slack // _SLACK_SHARE, LONGEST_DELAY)
+        if delay < _SHORTEST_DELAY or not self.may_wait:
+            return 0
         lead = self._busy_until - now
-        self._busy_until = now + min(max(lead, 0), _BURST * DELAY) + DELAY
-        return lead >= _BURST * DELAY
+        self._busy_until = now + min(max(lead, 0), _BURST * delay) + delay
+        return delay if lead >= _BURST * delay else 0
 
-    def add(self, call: Call, ticket: Ticket, arrived: int) -> None:
-        """The call has no ticket until the store has answered. It takes no lock."""
+    def add(self, call: Call, ticket: Ticket, arrived: int, now: int, delay: int) -> bool:
+        """Returns whether a trip is now due sooner. It takes no lock.
+
+        The call has no ticket until the store has answered.
+        """
         if self._pid != os.getpid():
             self._start_afresh()
         call.ticket, call.posted = None, ticket
         self._untold.append((call, ticket, arrived))
+        if sooner := now + delay < self._due:
+            self._due, self._nearly_due = now + delay, now + delay // 2
+        return sooner
+
+    def due_in(self) -> float | None:
+        """Seconds until a trip must be made, if one must."""
+        return (
+            None if self._due == FOREVER else max(self._due - self._clock.monotonic(), 0) / SECOND
+        )
+
+    def admit(self, call: Call, amounts: Amounts) -> Ticket | None:
+        """A store may be quickest at a lone ask, so returns go along only when nearly due."""
+        if not self._untold or call.asked_at < self._nearly_due:
+            return self._store.admit(call.key, call.terms, amounts, True, call.source)
+        return self.apply([Ask(call.key, call.terms, amounts, "hold", call.source)])[0].ticket
 
     def apply(self, ops: Sequence[Op], all_returns: bool = False) -> list[Answer]:
         """With `all_returns`, it waits for any other thread that is telling some."""
@@ -67,8 +90,10 @@ class Returns:
     def _start_afresh(self) -> None:
         """uWSGI forks without telling Python, and a return must never be told twice."""
         self._untold, self._telling, self._pid = deque(), threading.RLock(), os.getpid()
+        self._due = FOREVER
 
     def _apply_with_returns(self, ops: Sequence[Op]) -> list[Answer]:
+        self._due = FOREVER
         groups: dict[Hashable, list[_Return]] = {}
         for _ in range(len(self._untold)):
             groups.setdefault(_kind(each := self._untold.popleft()), []).append(each)

@@ -18,6 +18,7 @@ from weakref import WeakSet
 
 from ..errors import StoreUnavailable
 from ..stores.contract import Answer, Ask, Op
+from .returns import Returns
 
 _MOST_PER_GROUP = 500
 _SECONDS_AT_EXIT = 3.0
@@ -56,32 +57,22 @@ class Trip:
 class StoreBatcher:
     """Its thread starts at a trip, and ends when idle: at once after `stop`, or else soon."""
 
-    def __init__(self, apply: Callable[[Sequence[Op]], list[Answer]]) -> None:
-        self._apply = apply
-        self._due: float | None = None
+    def __init__(self, returns: Returns) -> None:
+        self._returns = returns
         self._trips: SimpleQueue[Trip | None] = SimpleQueue()
         self._running = threading.Lock()
         self._stopping = False
         self._pid = os.getpid()
         _batchers.add(self)
 
-    def go_within(self, seconds: float) -> None:
-        """Make a trip by then, if need be with no ops."""
-        if not (self._due and self._running.locked() and self._pid == os.getpid()):
-            self._send(None, time.monotonic() + seconds)
+    def remind(self, sooner: bool) -> None:
+        """There are returns to tell, perhaps `sooner` than it knew."""
+        if sooner or not self._running.locked():
+            self.send(None)
 
-    def hurry(self) -> None:
-        self.send(_no_ops())
-
-    def send(self, trip: Trip) -> None:
-        self._send(trip, None)
-
-    def _send(self, trip: Trip | None, due: float | None) -> None:
+    def send(self, trip: Trip | None) -> None:
         if self._pid != os.getpid():  # uWSGI forks without telling Python
             self._trips, self._running, self._pid = SimpleQueue(), threading.Lock(), os.getpid()
-            self._due = None
-        if due:
-            self._due = due
         self._stopping = False
         self._trips.put(trip)
         if not self._running.locked():
@@ -108,15 +99,21 @@ class StoreBatcher:
         # Several threads may have been started. Whichever leaves looks once more for work.
         while not self._trips.empty() and self._running.acquire(blocking=False):
             try:
-                while self._due or not (self._stopping and self._trips.empty()):
-                    began, due = time.monotonic(), self._due
-                    trips = self._collect(max(due - began, 0) if due else _IDLE_SECONDS)
-                    if trips or (due and time.monotonic() >= due):
-                        self._deliver(trips or [_no_ops()])
-                    elif not self._due and time.monotonic() - began >= _IDLE_SECONDS:
-                        break
+                while self._serve():
+                    pass
             finally:
                 self._running.release()
+
+    def _serve(self) -> bool:
+        """Make the next trip, if one is sent or falls due. Returns whether to go on."""
+        began, due_in = time.monotonic(), self._returns.due_in()
+        if due_in is None and self._stopping and self._trips.empty():
+            return False
+        trips = self._collect(_IDLE_SECONDS if due_in is None else due_in)
+        if trips or (due_in := self._returns.due_in()) == 0:
+            self._deliver(trips or [_no_ops()])
+            return True
+        return due_in is not None or time.monotonic() - began < _IDLE_SECONDS
 
     def _collect(self, seconds: float) -> list[Trip]:
         trips = []
@@ -127,13 +124,13 @@ class StoreBatcher:
         return [trip for trip in trips if trip and not trip.needless()]
 
     def _deliver(self, trips: list[Trip]) -> None:
-        error = self._due = None
+        error = None
         for start in range(0, len(trips), _MOST_PER_GROUP):
             group = trips[start : start + _MOST_PER_GROUP]
             ops = [op for trip in group for op in trip.ops]
             # After an error the rest fail too, so that nobody waits for one time-out after another.
             try:
-                answers = iter(() if error else self._apply(ops))
+                answers = iter(() if error else self._returns.apply(ops, all_returns=True))
             except Exception as raised:
                 error = raised
             for trip in group:

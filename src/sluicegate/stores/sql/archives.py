@@ -22,7 +22,7 @@ _DIGEST = 16
 _ENTRY = 16
 _LONG = 256 * _ENTRY
 _MOST_LOOSE = 64 * _ENTRY  # of settled entries outside the archive, before it is written afresh
-_SETTLES_IN = SECOND // 20  # an entry that is older than this seldom changes
+_SETTLES_IN = SECOND // 16  # an entry that is older than this seldom changes
 _MOST_KEPT = 64
 
 _head = struct.Struct(f"<c{_DIGEST}sI")
