@@ -46,16 +46,16 @@ def of_throttled(url, window, name):
     return lambda: not limiter.limit(name).limited
 
 
-def pyrate_on_sqlite(path, periods, name):
+def pyrate_on_sqlite(path, periods, name, method="try_acquire"):
     rates = [pyrate.Rate(ROOM * number, period) for number, period in enumerate(periods, 1)]
     bucket = pyrate.SQLiteBucket.init_from_file(rates, name, path, use_file_lock=True)
-    return partial(pyrate.Limiter(bucket).try_acquire, "k")
+    return partial(getattr(pyrate.Limiter(bucket), method), "k")
 
 
-def pyrate_on_postgres(url, name, daily=False):
+def pyrate_on_postgres(url, name, daily=False, method="try_acquire"):
     _pools.append(pool := ConnectionPool(url, open=True))
     bucket = pyrate.PostgresBucket(pool, name, peers.pyrate_rates(ROOM, daily))
-    return partial(pyrate.Limiter(bucket).try_acquire, "k")
+    return partial(getattr(pyrate.Limiter(bucket), method), "k")
 
 
 def work():
@@ -201,7 +201,7 @@ def in_tasks(make, tasks):
 
 
 def crowds(title, url, theirs, theirs_async=None):
-    """Callers in one process. A peer with no async store is called through `to_thread`."""
+    """Callers in one process. PyrateLimiter's async method blocks the loop while it asks."""
 
     async def awaited():
         return True
@@ -209,10 +209,7 @@ def crowds(title, url, theirs, theirs_async=None):
     def ours_async(name):
         return Throttle(f"{ROOM}/h", f"{2 * ROOM}/day", store=url, name=name)(awaited)
 
-    def in_a_thread(name):
-        return partial(asyncio.to_thread, theirs(name))
-
-    pair = ours_async, theirs_async or in_a_thread
+    pair = ours_async, theirs_async or partial(theirs, method="try_acquire_async")
     rows = []
     for who, measure, makers in (
         ("16 threads", in_threads, (partial(ours_wrapped, url, "h"), theirs)),

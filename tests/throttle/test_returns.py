@@ -52,6 +52,12 @@ def test_a_hold_that_is_told_late_ends_when_its_call_returned(share, clock, grou
     assert throttle.status(cost=50).retry_after == other.status(cost=50).retry_after == 9.5
 
 
+def test_a_refusal_does_not_count_holds_that_are_over(share, clock, grouping):
+    throttle = grouping(share("50/10s"))
+    call(throttle, clock, 50)
+    assert throttle.run(list, lambda refusal: refusal.retry_after, cost=50) == 10
+
+
 @pytest.mark.parametrize(
     ("limit", "takes"), [("900/s", 0.041), ("900/20ms", 0.0001), ("900/s bucket 20", 0.0012)]
 )

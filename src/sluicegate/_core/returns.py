@@ -25,7 +25,10 @@ _Return = tuple[Call, Ticket, int]  # with the time by which the call had arrive
 
 
 class Returns:
-    """Every trip to the store passes through `apply`, and takes along what is untold."""
+    """Trips to the store pass through here, and take along what is untold.
+
+    A store may be quickest at a lone ask, so that takes them only when they are nearly due.
+    """
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self.may_wait = store.shared and not clock.fake  # no timer runs on a fake clock
@@ -66,7 +69,7 @@ class Returns:
         )
 
     def admit(self, call: Call, amounts: Amounts) -> Ticket | None:
-        """A store may be quickest at a lone ask, so returns go along only when nearly due."""
+        """As the store's own, which does not say why it refuses."""
         if not self._untold or call.asked_at < self._nearly_due:
             return self._store.admit(call.key, call.terms, amounts, True, call.source)
         return self.apply([Ask(call.key, call.terms, amounts, "hold", call.source)])[0].ticket
@@ -75,6 +78,11 @@ class Returns:
         """With `all_returns`, it waits for any other thread that is telling some."""
         if not (self._untold or all_returns):
             return self._store.apply(ops)
+        lone = len(ops) == 1 and isinstance(ops[0], Ask) and ops[0].mode == "hold"
+        lone = lone and not all_returns and self._clock.monotonic() < self._nearly_due
+        # A refusal is asked for again, since the holds that are over would lengthen its wait.
+        if lone and (answers := self._store.apply(ops))[0].ticket:
+            return answers
         if self._pid != os.getpid():
             self._start_afresh()
         try:  # `_db.locking` explains this

@@ -128,9 +128,10 @@ class StoreBatcher:
         for start in range(0, len(trips), _MOST_PER_GROUP):
             group = trips[start : start + _MOST_PER_GROUP]
             ops = [op for trip in group for op in trip.ops]
+            all_returns = self._returns.due_in() == 0 or not all(trip.ops for trip in group)
             # After an error the rest fail too, so that nobody waits for one time-out after another.
             try:
-                answers = iter(() if error else self._returns.apply(ops, all_returns=True))
+                answers = iter(() if error else self._returns.apply(ops, all_returns))
             except Exception as raised:
                 error = raised
             for trip in group:
