@@ -15,6 +15,7 @@ from sluicegate.relay.part import Part
 from sluicegate.relay.refusal import Refusal
 from sluicegate.relay.splitting import Bounds, by_jsonpath, by_xpath, splitter
 from sluicegate.relay.templates import EscapeContext, Template, scope
+from sluicegate.relay.templates.velocity import nodes
 from tests.support.steps import shape
 
 ROUNDS = 40
@@ -242,9 +243,10 @@ def test_templates_that_read_different_things_each_get_their_own_projection(litt
             b"<a %b/>" % b" ".join(b'a%d=""' % n for n in range(30_000)),
             "thousands of attributes",
         ),
-        ("key = '#set($json[0] = 1)k'", json.dumps([{}] * 90_000).encode(), "changes a list"),
+        ("key = '#set($json[0] = 1)k'", json.dumps([{}] * 90_000).encode(), "changes it"),
+        ("key = '#set($l = [])$l.addAll($json)'", json.dumps([{}] * 90_000).encode(), "keeps"),
     ],
-    ids=["split", "template", "attributes", "changes"],
+    ids=["split", "template", "attributes", "changes", "keeps"],
 )
 def test_what_cannot_fit_is_refused_until_max_body_allows_it(little_room, steps, body, cause):
     with pytest.raises(Refusal, match=f"{cause}.*raise max_body") as refused:
@@ -330,6 +332,8 @@ def test_json_gives_the_same_parts_streamed(path):
         "$!json.values() $!json.keySet().get(1) $!tojson($json.entrySet()) $!json.indexOf(true)",
         "#if($json.a == $json.b)same#end #if($json)full#end $!fromjson($body).a $tojson([$json])",
         "#foreach($v in $json)$!v.put('z', 1)$!v.add(2)#end $tojson($json)",
+        "#set($l = [])#set($m = {})$!l.add($json)#foreach($v in $json)$!m.put($v, $v)#end $l $m",
+        "#set($l = [$json])a$!l[0].remove('a') $!l[0].addAll($l[0].values()) $json",
     ],
 )
 def test_a_template_reads_the_same_from_large_json(source):
@@ -355,6 +359,22 @@ def test_a_query_in_a_filter_that_only_counts_gives_the_same_parts(path, monkeyp
     expected = [outcome(splitter(jsonpath=path), body) for body in bodies]
     assert [outcome(counting, body) for body in bodies] == expected
     assert any(expected)
+
+
+def test_a_template_can_fill_a_list_of_its_own_from_json_that_could_not_be_built(little_room):
+    key = "#set($l = [])#foreach($r in $json)#if($r.a)#set($x = $l.add($r.a))#end#end$l"
+    body = json.dumps([{}] * 90_000 + [{"a": 7}]).encode()
+    assert shape(f"key = '{key}'\nmax_body = '1MB'", body).parts[0].key == "[7]"
+
+
+@pytest.mark.parametrize("into", [EscapeContext.JSON, EscapeContext.TEXT, EscapeContext.CSV])
+def test_a_loop_that_joins_its_output_on_the_way_writes_the_same(into, monkeypatch):
+    template = Template('["#foreach($v in $json)a#if($v)$v",$v,"#end#end"]')
+    seen = scope.Scope(Part(json.dumps([None, None, 'x"', None, 1, 2, None] * 3).encode(), ""))
+    plain = template.render(seen, into)
+    for turns in (1, 2, 3):
+        monkeypatch.setattr(nodes, "_TURNS_BETWEEN_JOINS", turns)
+        assert template.render(seen, into) == plain
 
 
 def test_a_filter_inside_a_filter_reads_the_root_of_the_document():

@@ -10,7 +10,7 @@ from typing import Any
 from ..documents import media
 from ..documents.forms import parse_form
 from ..documents.json import Document, quote
-from ..documents.large.json import read_within
+from ..documents.large.json import is_in_runs, read_within
 from ..documents.large.projection import Projection
 from ..documents.large.room import room_for
 from ..documents.large.xml import check_form, fits
@@ -54,6 +54,7 @@ class Scope(Document):
         "_projection",
         "_text",
         "_xml",
+        "in_runs",
         "left_out",
         "max_body",
         "part",
@@ -64,7 +65,7 @@ class Scope(Document):
         self, part: Part, roots: Mapping[str, Any] | None = None, max_body: int = 0
     ) -> None:
         self.part, self.roots, self.max_body = part, roots or {}, max_body
-        self._changeable = False
+        self._changeable = self.in_runs = False
         self._projection: Projection | None = None  # which `_xml` is, unless it is whole
         self._text: str | None = None
         self._json = self._form = ABSENT
@@ -72,9 +73,12 @@ class Scope(Document):
         self.left_out: Sequence[str] = ()  # the uploaded files that `$form` lacks
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Scope":
-        """A copy whose values a template may change."""
-        copy = Scope(self.part, self.roots and deepcopy(self.roots, memo), self.max_body)
-        copy._changeable = True
+        return self.copy(changeable=True)
+
+    def copy(self, changeable: bool) -> "Scope":
+        """One with values of its own. Unless `changeable`, large JSON may still be `in_runs`."""
+        copy = Scope(self.part, self.roots and deepcopy(self.roots), self.max_body)
+        copy._changeable = changeable
         return copy
 
     def root(self, name: str) -> Any:
@@ -101,11 +105,13 @@ class Scope(Document):
     @property
     def json(self) -> Any:
         if self._json is ABSENT:
-            self._json = read_within(self.text, "The body", self.max_body, self._changeable)
+            self._json = self.read_json(self.text, "The body")
         return self._json
 
     def read_json(self, text: str, what: str) -> Any:
-        return read_within(text, what, self.max_body, self._changeable)
+        value = read_within(text, what, self.max_body, self._changeable)
+        self.in_runs |= is_in_runs(value)
+        return value
 
     def xml(self, projection: Projection) -> Element:
         """The whole document, or this projection of one that is too large."""

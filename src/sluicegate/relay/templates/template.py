@@ -13,6 +13,7 @@ from ..refusal import Refusal
 from .escaping.contexts import EscapeContext, context_for
 from .escaping.text import Escaper, Unwritable
 from .scope import Scope, is_credential
+from .velocity.methods import MustBeBuilt
 from .velocity.names import EVERY, Names, Namespaces
 from .velocity.nodes import Stop
 from .velocity.parser import VALUE, Parser
@@ -46,15 +47,19 @@ class _Compiled:
         self._changes_values = names.changes_values
         self._projection = Projection(names.namespaces or {}, names.xpaths, names.inner_xpaths)
 
-    def _run(self, scope: Scope, out: Escaper) -> Any:
+    def _run(self, scope: Scope, out: Escaper, changeable: bool = False) -> tuple[Any, Escaper]:
+        """The value, and what has the output."""
         if self._changes_values:  # it gets a copy, so that the next template reads what was sent
-            scope = scope.__deepcopy__({})
+            scope = scope.copy(changeable)
         try:
-            return self._execute(Run(scope, out, self._projection))
+            return self._execute(Run(scope, out, self._projection)), out
+        except MustBeBuilt:
+            pass
         except Stop:
-            return None
+            return None, out
         except RecursionError:
             raise Refusal(422, "The template is nested too deeply.") from None
+        return self._run(scope, type(out)(), changeable=True)
 
 
 class Condition(_Compiled):
@@ -70,7 +75,7 @@ class Condition(_Compiled):
 
     def holds(self, scope: Scope) -> bool:
         try:
-            return bool(self._run(scope, Escaper()))
+            return bool(self._run(scope, Escaper())[0])
         except Unresolved:
             return False
 
@@ -110,9 +115,8 @@ class Template(_Compiled):
     def render(self, scope: Scope, into: EscapeContext) -> str:
         if self.constant is not None and into in self._checked:
             return self.constant
-        out: Escaper = into.value()
         try:
-            self._run(scope, out)
+            _, out = self._run(scope, into.value())
         except Unresolved as unresolved:
             if any(name.lower() in str(unresolved).lower() for name in self._withheld):
                 raise Refusal(422, f"{unresolved} {_WITHHELD}") from None

@@ -63,8 +63,8 @@ def read_within(text: str, what: str, max_body: int, changeable: bool) -> Any:
         else:
             spent += _bytes_inside(value)
         if (spent := spent + sys.getsizeof(value) + 8) > room:
-            cause = f"{what} must be built whole for a template that changes a list or a map, and"
-            raise no_room(cause, room, "Do without add(), put(), remove(), set() and #set($a.b)")
+            cause = f"{what} must be built whole for a template that changes it, and"
+            raise no_room(cause, room, "Write out a new document and leave this one as it is")
         return value
 
     return built(read_json(text, what))
@@ -75,10 +75,19 @@ def _fits(text: str, room: int) -> bool:
     return sys.getsizeof(text) + signs <= room
 
 
+def is_in_runs(value: Any) -> bool:
+    """If so, a change to anything in it would be lost."""
+    return type(value) in (_Array, _Object)
+
+
+def bytes_of(value: Any) -> int:
+    return sys.getsizeof(value) + _bytes_inside(value)
+
+
 def _bytes_inside(value: Any) -> int:
     if isinstance(value, dict | list):
         members = value.values() if isinstance(value, dict) else value
-        return sum(map(sys.getsizeof, members)) + sum(map(_bytes_inside, members))
+        return sum(map(bytes_of, members))
     return sys.getsizeof(value.text) if isinstance(value, Number) else 0
 
 

@@ -26,6 +26,9 @@ class CsvEscaper(Escaper):
         self._values.append(len(self.pieces))
         return super().value(text)
 
+    def join_pieces(self) -> None:
+        """Values have to stay apart until the end."""
+
     def finish(self) -> str:
         places = [-1, *self._values, len(self.pieces)]
         own = ["".join(self.pieces[before + 1 : at]) for before, at in pairwise(places)]

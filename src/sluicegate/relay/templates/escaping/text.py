@@ -24,7 +24,7 @@ class Escaper:
     def __init__(self) -> None:
         self.pieces: list[str] = []
         self.literal: Callable[[str], None] = self.pieces.append
-        self._read = 0
+        self._read = self._joined = 0
 
     def takes_json(self) -> bool:
         """Whether a value here stands as a JSON value of its own."""
@@ -45,6 +45,12 @@ class Escaper:
 
     def finish(self) -> str:
         return "".join(self.pieces)
+
+    def join_pieces(self) -> None:
+        """Millions of short ones would take many times the memory of their text."""
+        start, cut = self._joined, max(self._read, self._joined)
+        self.pieces[start:] = "".join(self.pieces[start:cut]), "".join(self.pieces[cut:])
+        self._read, self._joined = min(self._read, start + 1), start + 2
 
     def new_literals(self) -> str:
         """The template's own text since the last value, or the last call."""

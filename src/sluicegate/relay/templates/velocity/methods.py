@@ -7,13 +7,25 @@ from typing import Any
 import regex
 
 from ...documents.json import dump_json
-from ...documents.large.json import LISTS, MAPS, listed
+from ...documents.large.json import LISTS, MAPS, bytes_of, listed
+from ...documents.large.room import no_room, room_for
 from ...documents.xml import Element
 from ...documents.xpath import XPath, is_element
 from ...refusal import Refusal
 from ..scope import ABSENT, Headers, Scope
 from .run import Run
-from .values import JsonText, Raw, Selection, as_number, as_text, equal, is_null, select
+from .values import (
+    JsonText,
+    OwnList,
+    OwnMap,
+    Raw,
+    Selection,
+    as_number,
+    as_text,
+    equal,
+    is_null,
+    select,
+)
 
 # Their first argument is a pattern, which is compiled with the template.
 TAKE_PATTERN = {"matches", "replaceAll", "replaceFirst", "split"}
@@ -25,6 +37,24 @@ _GETTERS |= {"hasNext": "hasNext", "isFirst": "first", "isLast": "last"}
 
 _GROUP = regex.compile(r"\\(.)|\$(\d)|\$\{(\w+)\}", regex.S)
 _JAVA_BLANKS = "".join(map(chr, range(33)))
+
+
+class MustBeBuilt(Exception):
+    """The template is about to change JSON that is read in runs, and has to start again."""
+
+
+def before_change(run: Run, target: Any, added: Iterable[Any]) -> None:
+    """Such JSON takes memory only while it is read, unless the template keeps it."""
+    if not run.scope.in_runs or not isinstance(target, (*LISTS, *MAPS)):
+        return
+    if not isinstance(target, OwnList | OwnMap):
+        raise MustBeBuilt
+    room = room_for(len(run.scope.part.body or b""), run.scope.max_body)
+    for value in added:
+        run.kept += bytes_of(value) if type(value) in (list, dict) else 0
+        if run.kept > room:
+            cause = "What the template keeps of the body in its lists and maps"
+            raise no_room(cause, room, "Write each value out as it is read")
 
 
 def member(run: Run, target: Any, key: Any) -> Any:
@@ -42,6 +72,7 @@ def member(run: Run, target: Any, key: Any) -> Any:
 
 def assign(run: Run, target: Any, key: Any, value: Any) -> Any:
     """Sets a member, and returns what it was."""
+    before_change(run, target, [value])
     before = member(run, target, key)
     if isinstance(target, dict):
         target[as_text(run, key)] = value
@@ -118,18 +149,25 @@ def _index_of(run: Run, items: list[Any], wanted: Any) -> int:
 
 
 def _extend(run: Run, items: list[Any], more: Any) -> bool:
-    if not isinstance(more, list):
+    if not isinstance(more, LISTS):
         raise TypeError
+    before_change(run, items, more)
     run.step(len(more))
     items.extend(more)
     return True
 
 
 def _put_all(run: Run, members: dict[str, Any], more: Any) -> str:
-    if not isinstance(more, dict):
+    if not isinstance(more, MAPS):
         raise TypeError
+    before_change(run, members, more.values())
     members.update(_listed(run, more, dict.items))
     return ""
+
+
+def _remove(run: Run, members: dict[str, Any], key: Any) -> Any:
+    before_change(run, members, ())
+    return members.pop(as_text(run, key), None)
 
 
 def _listed(
@@ -199,7 +237,7 @@ _MAP: Methods = {
     **{name: partial(member, key=key) for name, key in _GETTERS.items()},
     "put": assign,
     "putAll": _put_all,
-    "remove": lambda run, members, key: members.pop(as_text(run, key), None),
+    "remove": _remove,
 }
 _NUMBER: Methods = {**_ANY, "intValue": lambda run, number: int(number)}
 _SCOPE: Methods = {"xpath": lambda run, scope, path: find(run, scope.xml(run.projection), path)}

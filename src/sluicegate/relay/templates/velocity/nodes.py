@@ -14,6 +14,7 @@ from .run import MAX_CALL_DEPTH, Run
 from .values import JsonText, Missing, Raw, Selection, Unresolved, as_text, is_null, present
 
 _COLLECTIONS = (*LISTS, *MAPS)
+_TURNS_BETWEEN_JOINS = 1000
 
 
 class Expression(Protocol):
@@ -54,7 +55,7 @@ class ListLiteral:
     items: list[Expression]
 
     def evaluate(self, run: Run) -> list[Any]:
-        return [present(item.evaluate(run)) for item in self.items]
+        return values.OwnList([present(item.evaluate(run)) for item in self.items])
 
 
 @dataclass(slots=True)
@@ -62,10 +63,10 @@ class MapLiteral:
     pairs: list[tuple[Expression, Expression]]
 
     def evaluate(self, run: Run) -> dict[str, Any]:
-        return {
-            as_text(run, present(key.evaluate(run))): present(value.evaluate(run))
+        return values.OwnMap(
+            (as_text(run, present(key.evaluate(run))), present(value.evaluate(run)))
             for key, value in self.pairs
-        }
+        )
 
 
 @dataclass(slots=True)
@@ -274,6 +275,8 @@ class Foreach:
         try:
             for index, item in enumerate(items):
                 run.step()
+                if index % _TURNS_BETWEEN_JOINS == _TURNS_BETWEEN_JOINS - 1:
+                    run.out.join_pieces()
                 run.variables[self.name] = values.select(run, [item]) if over_nodes else item
                 run.variables["foreach"] = _turn(index, len(items), outer["foreach"])
                 self.body.execute(run)

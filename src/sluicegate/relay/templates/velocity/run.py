@@ -21,6 +21,7 @@ class Run:
         "characters",
         "depth",
         "found",
+        "kept",
         "out",
         "projection",
         "scope",
@@ -36,7 +37,7 @@ class Run:
         self.projection = projection
         self.variables: dict[str, Any] = {}
         self.found: dict[object, Any] = {}
-        self.depth = 0
+        self.depth = self.kept = 0
         size, shares = len(scope.part.body or b""), scope.part.size or 1
         self.steps = SHARED_STEPS // shares + 1000 + size
         self.characters = SHARED_CHARACTERS // shares + (64 << 10) + 8 * size

@@ -45,6 +45,16 @@ class JsonText(str):
     __slots__ = ()
 
 
+class OwnList(list[Any]):
+    """One that the template wrote as `[…]`, and so no part of a document."""
+
+    __slots__ = ()
+
+
+class OwnMap(dict[str, Any]):
+    __slots__ = ()
+
+
 class Selection(str):
     """What an XPath found. It reads as the text of its first node, and loops over them all."""
 
