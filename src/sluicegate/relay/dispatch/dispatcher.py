@@ -53,7 +53,9 @@ class Dispatcher:
         self._flows: dict[str, _FlowInFlight] = {}
         self._pending = PendingWrites()
         self._stopping = False
+        self._delivering = 0
         self._poked = asyncio.Event()
+        self._gathered = asyncio.Event()  # there is no more to be gained by lingering
         self._task = asyncio.create_task(self._run())
 
     def poke(self) -> None:
@@ -126,8 +128,11 @@ class Dispatcher:
                 await self._poked.wait()
                 if timer:
                     timer.cancel()
-            if self._pending.ended and self.in_flight():
-                await asyncio.sleep(_LINGER)
+            if self._pending.ended and self._delivering:
+                self._gathered.clear()
+                timer = loop.call_later(_LINGER, self._gathered.set)
+                await self._gathered.wait()
+                timer.cancel()
 
     async def _round(self) -> float:
         """Returns the seconds until the next one is of use."""
@@ -150,6 +155,7 @@ class Dispatcher:
             delivery.withdrawn = delivery.head.key in self._pending.paused or not self.leading
             flow.deliveries[delivery] = asyncio.create_task(self._deliver(flow, delivery))
             flow.bytes += delivery.head.size
+        self._delivering += len(deliveries)
         return wait
 
     def _ahead(self) -> Waiters | None:
@@ -176,6 +182,9 @@ class Dispatcher:
             self._pending.ended.append(Ended(delivery.claims, result, rules))
             del flow.deliveries[delivery]
             flow.bytes -= delivery.head.size
+            self._delivering -= 1
+            if not self._delivering:
+                self._gathered.set()
             self.poke()
 
     def _apply_pause(self, permit: Permit, advice: Advice) -> None:
