@@ -5,28 +5,35 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from .. import StoreUnavailable
 from .._db.faults import StoreDamaged
 
 T = TypeVar("T")
 log = logging.getLogger("sluicegate.relay")
+_Job = tuple[Callable[[], object], float, "asyncio.Future[Any]"]
 
 _SECONDS_BETWEEN_COMPLAINTS = 10.0
 _DAMAGE_SECONDS = 60.0  # most work misses the damaged page, so a success does not show it mended
 
 
 class Worker:
+    """A thread pool would do, but its futures cost as much as a small write."""
+
     def __init__(self) -> None:
         self.failed_at = -math.inf  # on the monotonic clock
         self._fault = ""
         self._complained_at = -math.inf
         self._damage = "", -math.inf
-        self._thread = ThreadPoolExecutor(1, "sluicegate-store")
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._closed = False
+        threading.Thread(target=self._serve, name="sluicegate-store", daemon=True).start()
 
     @property
     def damage(self) -> str:
@@ -36,8 +43,11 @@ class Worker:
 
     def call(self, work: Callable[[], T]) -> asyncio.Future[T]:
         """Start `work` after all that was asked for before it."""
-        loop = asyncio.get_running_loop()
-        return loop.run_in_executor(self._thread, self._run, work, time.monotonic())
+        if self._closed:
+            raise RuntimeError("The store's thread has ended.")
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put((work, time.monotonic(), future))
+        return future
 
     def note(self, error: StoreUnavailable) -> None:
         self._fault, self.failed_at = str(error), time.monotonic()
@@ -50,7 +60,26 @@ class Worker:
             log.error("%s %s", error, effect)
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        """Work that has not begun is cancelled."""
+        self._closed = True
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            self._do(*job)
+            del job  # it may hold a request's body
+
+    def _do(self, work: Callable[[], object], asked_at: float, future: asyncio.Future[Any]) -> None:
+        end: Callable[[Any], object] = future.cancel
+        outcome = None
+        if not (self._closed or future.cancelled()):
+            try:
+                end, outcome = future.set_result, self._run(work, asked_at)
+            except BaseException as error:
+                end, outcome = future.set_exception, error
+        with suppress(RuntimeError):  # the loop has closed
+            future.get_loop().call_soon_threadsafe(_unless_done, future, end, outcome)
+        del end, outcome, future  # an error refers to this frame
 
     def _run(self, work: Callable[[], T], asked_at: float) -> T:
         # Work that queued behind a store that hung does not wait out a time-out of its own.
@@ -61,3 +90,8 @@ class Worker:
         except StoreUnavailable as error:
             self.note(error)
             raise
+
+
+def _unless_done(future: asyncio.Future[Any], end: Callable[[Any], object], outcome: Any) -> None:
+    if not future.done():
+        end(outcome)

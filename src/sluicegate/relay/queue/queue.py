@@ -26,7 +26,7 @@ from .engines.rehearsal import NeedsTheLock, Rehearsal
 from .engines.watcher import watch
 from .load import Load
 from .reads import listing, views
-from .records import callbacks
+from .records import callbacks, traffic
 from .records.codec import NEVER, SECOND, digest, make_id, micros, split_ids, storable
 from .records.flows import FlowRow, find_flows
 from .records.messages import CHUNK, MessageRow, find_messages, oldest
@@ -470,7 +470,7 @@ class Queue:
     def traffic(self, flow: str, seconds: int = 300) -> list[Traffic]:
         """Arrivals and releases in each of the last seconds (at most 3,600), oldest first."""
         with self._session.looking_at(flow) as (db, row):
-            return views.traffic(db, row, self._session.now(db), seconds)
+            return traffic.lately(db, row, self._session.now(db), seconds)
 
     def _in_chunks(
         self,

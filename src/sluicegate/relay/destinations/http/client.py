@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 import aiohttp
+from aiohttp import hdrs
 from aiohttp.connector import Connection
 from aiohttp.http import StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -111,6 +112,7 @@ class Wire:
         self._protocol = connection.protocol
         self._transport = transport = connection.transport
         self._socket = transport.get_extra_info("socket") if transport else None
+        self._writer = StreamWriter(self._protocol, route.loop)  # for whole requests
         self._keep = keep
         self._loop = route.loop
         self._host = CIMultiDict(Host=route.headers["Host"])
@@ -144,14 +146,17 @@ class Wire:
         return not written or self._unsent() > 0
 
     async def send(self, request: Request) -> Reply:
-        """The first byte leaves before anything else can run."""
+        """The first byte leaves before anything else can run. Its headers may be added to."""
         (method, url, given, body, stream), protocol = request, self._protocol
+        large = body is not None and len(body) > LARGE
         protocol.set_response_params(
             skip_payload=method == "HEAD", read_until_eof=True, auto_decompress=False
         )
-        writer = StreamWriter(protocol, self._loop)
-        headers, target = self._host.copy(), url.raw_path_qs
-        headers.update(given)
+        writer = StreamWriter(protocol, self._loop) if stream or large else self._writer
+        headers, target = given, url.raw_path_qs
+        if hdrs.HOST not in given:
+            headers = self._host.copy()
+            headers.extend(given)
         if self._through_proxy:
             target = str(url)
             if self._proxy_login:
@@ -160,9 +165,9 @@ class Wire:
             headers["Transfer-Encoding"] = "chunked"
             writer.enable_chunking()
         elif not stream and (body or method not in _WITHOUT_BODY):
-            headers["Content-Length"] = str(len(body or b""))
+            headers[hdrs.CONTENT_LENGTH] = str(len(body or b""))
         await writer.write_headers(f"{method} {target} HTTP/1.1", headers)
-        if body and len(body) > LARGE:
+        if body and large:
             stream = _in_pieces(body)
         if stream:  # the answer may come before all of it has been read
             writer.send_headers()

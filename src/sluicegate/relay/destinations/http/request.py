@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
+from aiohttp import hdrs
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -26,12 +27,13 @@ _CREDENTIAL = re.compile(r"(?i)auth|key|token|secret|pass|sig|code|cookie")
 
 class RequestMaker:
     def __init__(self, flow: Flow, http: Http) -> None:
-        self._http = http
+        self._method, self._content_type = http.method, http.content_type
         origin, rest = split_template(http.url.get_secret_value())
         login = URL(origin)
         self.origin = login.origin()
         self._origin = str(self.origin)
-        self._headers = CIMultiDict(base_headers())
+        self._headers = CIMultiDict({"Host": self.origin.host_port_subcomponent or ""})
+        self._headers.update(base_headers())
         self.secrets = list(_secrets_in(http, login, rest))
         if login.user or login.password:
             pair = basic(login.user or "", login.password or "")
@@ -53,12 +55,13 @@ class RequestMaker:
                 url = self._locate(line)
             else:
                 headers[key.removeprefix(_HEADER)] = line
-        headers.update(split_headers(part))
-        if self._http.method == "GET" and not made:
-            return Request(self._http.method, url, headers, None)
-        body, content_type = made or (part.body, self._http.content_type or part.content_type)
-        headers["Content-Type"] = content_type
-        return Request(self._http.method, url, headers, body)
+        if part.index is not None:
+            headers.update(split_headers(part))
+        if self._method == "GET" and not made:
+            return Request(self._method, url, headers, None)
+        body, content_type = made or (part.body, self._content_type or part.content_type)
+        headers[hdrs.CONTENT_TYPE] = content_type
+        return Request(self._method, url, headers, body)
 
     def _locate(self, url: str) -> URL:
         """The origin is the flow file's whatever was rendered, and escapes stay as written."""

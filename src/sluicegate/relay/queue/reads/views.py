@@ -13,7 +13,6 @@ from ..load import Load
 from ..records.codec import (
     PLACE_BITS,
     SECOND,
-    TRAFFIC_SECONDS,
     decode_cost,
     decode_load,
     decode_trouble,
@@ -37,7 +36,6 @@ from ..values import (
     Message,
     Refused,
     State,
-    Traffic,
 )
 
 COUNTED = 1000
@@ -168,16 +166,6 @@ def stopped(db: Db, flow: FlowRow, limit: int) -> list[Line]:
     return [
         line for line in _lines(db, flow, where, limit) if line.trouble and line.trouble.stopped
     ]
-
-
-def traffic(db: Db, flow: FlowRow, now: int, seconds: int) -> list[Traffic]:
-    span = range(now // SECOND - min(seconds, TRAFFIC_SECONDS) + 1, now // SECOND + 1)
-    columns = ", ".join(Traffic._fields)
-    sql = f"SELECT {columns} FROM queue_traffic WHERE flow = ? AND slot >= ? AND slot < ?"
-    first = span.start % TRAFFIC_SECONDS
-    laps = [(flow.id, start, start + len(span)) for start in (first, first - TRAFFIC_SECONDS)]
-    busy = {row[0]: Traffic(*row) for rows in db.each(sql, laps) for row in rows}
-    return [busy.get(second) or Traffic(second, 0, 0) for second in span]
 
 
 def _lines(db: Db, flow: FlowRow, where: str, value: object) -> list[Line]:

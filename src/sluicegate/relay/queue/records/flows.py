@@ -64,6 +64,7 @@ class Tally:
     turn: int = 0
     written: int = 0
     edition: int = 0  # rises with every change to its lines or messages
+    traffic: Sequence[int] = ()  # a Traffic, of the latest second that had any
     next_join: int = NEVER  # no scheduled message is due before this
     trouble: Sequence[Any] | None = None
     failures: int = 0

@@ -42,6 +42,10 @@ class LineRow:
     def stopped(self) -> bool:
         return self.trouble is not None and self.trouble.stopped
 
+    @property
+    def has_messages(self) -> bool:
+        return bool(self.load.count or self.sending)
+
     def row(self, flow: int) -> Row:
         load = self.load
         return (
@@ -56,5 +60,5 @@ class LineRow:
     @classmethod
     def parse(cls, row: Row) -> LineRow:
         line = cls(row[1], decode_load(*row[2:6]), decode_trouble(row[6]), *row[7:])
-        line.stored, line.counted = True, bool(line.load.count or line.sending)
+        line.stored, line.counted = True, line.has_messages
         return line

@@ -11,6 +11,8 @@ from .lines import ASLEEP, LINE_COLUMNS, LineRow
 from .messages import CHUNK
 
 IN_LINE = "FROM queue_messages WHERE flow = ? AND key = ? AND state = 'queued'"
+_SETS = " = ?, ".join(LINE_COLUMNS.split(", ")[2:])
+_UPDATE = f"UPDATE queue_lines SET {_SETS} = ? WHERE flow = ? AND key = ?"
 
 
 def save_lines(db: Db, flow: FlowRow, now: int) -> None:
@@ -30,7 +32,9 @@ def save_lines(db: Db, flow: FlowRow, now: int) -> None:
     sql = f"SELECT due {IN_LINE} AND due > 0 ORDER BY due LIMIT 1"
     soonest = db.each(sql, [(flow.id, line.key) for line in resting])
     first_retry = {line.key: found[0][0] for line, found in zip(resting, soonest, strict=True)}
-    if old := [line.key for line in lines if line.stored]:
+    # Most writes touch one line, which one statement can then change where it is.
+    in_place = len(lines) == 1 and lines[0].stored and lines[0].has_messages
+    if not in_place and (old := [line.key for line in lines if line.stored]):
         db.run("DELETE FROM queue_lines WHERE flow = ? AND key = ANY(?)", flow.id, old)
     new: list[Row] = []
     for line in lines:
@@ -43,7 +47,7 @@ def save_lines(db: Db, flow: FlowRow, now: int) -> None:
             tally.turn += 1
             line.due_at, line.turn = due_at, tally.turn
         line.tier = ASLEEP if line.rank and due_at > now else line.rank
-        counted = bool(line.load.count or line.sending)
+        counted = line.has_messages
         tally.lines += counted - line.counted
         line.counted, line.stored = counted, counted or line.trouble is not None
         if line.stored:
@@ -53,7 +57,10 @@ def save_lines(db: Db, flow: FlowRow, now: int) -> None:
         if len(new) == CHUNK:
             db.insert("queue_lines", LINE_COLUMNS, new)
             new = []
-    db.insert("queue_lines", LINE_COLUMNS, new)
+    if in_place:
+        db.run(_UPDATE, *new[0][2:], *new[0][:2])
+    else:
+        db.insert("queue_lines", LINE_COLUMNS, new)
 
 
 def wake(db: Db, flow: FlowRow, now: int) -> None:

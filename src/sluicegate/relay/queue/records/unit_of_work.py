@@ -10,9 +10,9 @@ from operator import attrgetter
 
 from ..engines.base import Db, Row
 from ..values import FINAL, REPLAYABLE, ClaimEnd, State
-from . import callbacks, rotation
-from .codec import SECOND, TRAFFIC_SECONDS, decode_cost, micros
-from .flows import FlowRow, Flows
+from . import callbacks, rotation, traffic
+from .codec import SECOND, decode_cost, micros
+from .flows import FLOW_COLUMNS, FlowRow, Flows
 from .messages import BEHIND, MessageRow, find_messages
 from .recent import AtHand
 
@@ -25,13 +25,7 @@ _ADDED_TO = ("bytes", "claims", "attempts", "failures")
 _LIKENESS, _BYTES = attrgetter("key", "cost", "rank", "state", "due"), attrgetter("bytes")
 _SUCCESSION = attrgetter("outdated", "subject")
 _MOVED = ("state", "reason", "due", "bytes")
-_SAVE_TRAFFIC = (
-    "INSERT INTO queue_traffic AS t VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-    " ON CONFLICT (flow, slot) DO UPDATE SET second = excluded.second, "
-) + ", ".join(
-    f"{name} = excluded.{name} + CASE WHEN t.second = excluded.second THEN t.{name} ELSE 0 END"
-    for name in ("arrived", "released", "delivered", "failed", "refused")
-)
+_FLOW_COLUMNS = FLOW_COLUMNS.split(", ")
 
 
 class UnitOfWork:
@@ -151,16 +145,13 @@ class UnitOfWork:
     def save(self) -> None:
         for flow in self.flows.values():
             self.save_lines(flow)
-            if flow.arrived or flow.released or flow.delivered or flow.failed or flow.refused:
-                self._save_traffic(flow)
+            traffic.note(self.db, flow, self.now)
             flow.saved = flow.row()
-            if flow.saved != flow.stored:
-                self.db.run(
-                    "UPDATE queue_flows SET budget = ?, holder = ?, revision = ?, sweep_at = ?,"
-                    " settings = ?, tally = ? WHERE id = ?",
-                    *flow.saved[2:],
-                    flow.id,
-                )
+            pairs = zip(_FLOW_COLUMNS, flow.saved, flow.stored, strict=True)
+            if changed := {name: value for name, value, before in pairs if value != before}:
+                sets = " = ?, ".join(changed)
+                sql = f"UPDATE queue_flows SET {sets} = ? WHERE id = ?"
+                self.db.run(sql, *changed.values(), flow.id)
         if any(flow.revision != flow.stored[4] for flow in self.flows.values()):
             self.db.notify()
 
@@ -223,16 +214,6 @@ class UnitOfWork:
             first = older if state == "superseded" else newer
             self.move(flow, [newer], "queued", place=first.place, joined=first.joined)
         self.save_messages()
-
-    def _save_traffic(self, flow: FlowRow) -> None:
-        flow.count("arrived", flow.arrived)
-        flow.count("released", flow.released)
-        second = self.now // SECOND
-        self.db.run(
-            _SAVE_TRAFFIC,
-            *(flow.id, second % TRAFFIC_SECONDS, second),
-            *(flow.arrived, flow.released, flow.delivered, flow.failed, flow.refused),
-        )
 
 
 def _runs(messages: Sequence[MessageRow]) -> Iterator[tuple[MessageRow, int, int]]:
