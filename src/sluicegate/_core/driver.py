@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from .._db import loans
 from ..clock import Alarm, Clock
 from ..errors import StoreUnavailable
 from ..sources import Source
@@ -92,7 +93,8 @@ class Driver:
                 if isinstance(op, Amend) and op.refunds:
                     self._on_refund(op.key)
 
-        if ops and self._store.shared:
+        # Under a loan, a refund must be undone together with what it refunds.
+        if ops and self._store.shared and not loans.here.loan:
             self.batcher().send(Trip(ops, tell))
         elif ops:
             self._store.apply(ops)

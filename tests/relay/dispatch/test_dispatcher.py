@@ -269,10 +269,10 @@ async def test_a_command_stops_an_attempt_that_is_still_connecting(tmp_path, com
 async def test_an_unexpected_error_is_logged_and_dispatching_goes_on(tmp_path, monkeypatch, caplog):
     real, faults = Rounds._record, [RuntimeError("out of the blue")]
 
-    def record(self, throttle, pending, capacities):
+    def record(self, transaction, pending):
         if pending.ended and faults:
             raise faults.pop()
-        return real(self, throttle, pending, capacities)
+        return real(self, transaction, pending)
 
     monkeypatch.setattr(Rounds, "_record", record)
     with Receiver() as receiver:

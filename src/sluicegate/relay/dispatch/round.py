@@ -1,6 +1,7 @@
 """A dispatcher's work on the store: record what has happened, then admit what may go next.
 
-All of this runs on the store's thread, so that one round costs the event loop one wait.
+All of this runs on the store's thread, and in one commit, so that a round costs the event loop one
+wait and the store one write.
 """
 
 from __future__ import annotations
@@ -15,10 +16,10 @@ from ... import Permit, Throttle
 from ...clock import Clock
 from ...replies import Advice
 from ...sources import Source
-from ..queue import ClaimEnd, Due, Head, Queue
+from ..queue import Claim, ClaimEnd, Due, Head, Queue, Transaction
 from .delivery import Delivery
-from .outcomes import Ended, record
-from .plan import EVERY_KEY, Capacity, Delays, Turns, Waiting, offer, plan
+from .outcomes import Ended, News, record
+from .plan import EVERY_KEY, Capacity, Turns, Waiting, offer, plan
 
 log = logging.getLogger("sluicegate.relay")
 
@@ -52,11 +53,24 @@ class PendingWrites:
         return self
 
 
+@dataclass
+class _Decided:
+    """What a round has come to. None of it holds until the commit."""
+
+    wait: float  # from `began`, until another round could admit more
+    began: float = 0.0
+    answered_at: float = 0.0
+    granted: list[tuple[Head, Permit]] = field(default_factory=list)
+    claims: Sequence[Sequence[Claim]] = ()  # for each that was granted
+    news: list[News] = field(default_factory=list)
+
+
 class Rounds:
     def __init__(self, queue: Queue, clock: Clock) -> None:
         self._queue = queue
         self._clock = clock
         self._turns = Turns()
+        self._failed = False
 
     def run(
         self,
@@ -73,24 +87,17 @@ class Rounds:
             capacities = []
         else:
             wait = math.inf
-        dues = self._record(throttle, pending, capacities) if pending or capacities else []
-        now = self._now()
-        wait = min([wait, *(due.next_in for due in dues if due.next_in is not None)])
-        callers = None if waiters is None else _ahead(throttle, waiters, dues)
-        offered = offer(self._turns, list(zip(capacities, dues, strict=True)), now, callers)
-        if not (offered.heads or offered.delays):
+        if not (pending or capacities):
             return [], wait
-        if hopeless := _hopeless(throttle, offered.heads):
-            self._bury(hopeless)
-            return [], 0.0
-        answers = throttle.take([(h.key, h.cost, offered.sources[h.flow]) for h in offered.heads])
-        delays, again_in, self._turns = plan(self._turns, offered, answers, now)
-        pairs = zip(offered.heads, answers, strict=True)
-        granted = [(head, permit) for head, permit in pairs if isinstance(permit, Permit)]
-        deliveries = self._claim(throttle, granted, delays)
-        if len(deliveries) < len(granted):
-            self._turns, again_in = self._turns.woken(), _AFTER_A_LOST_CLAIM
-        return deliveries, min(wait - (self._now() - now), again_in)
+        throttle._obey_all(pending.advice)
+        pending.advice = []
+        if self._failed and pending and capacities:
+            # What keeps messages from leaving must not keep outcomes from being recorded.
+            self._commit(throttle, pending, [], None, wait)
+        self._failed = True
+        decided = self._commit(throttle, pending, capacities, waiters, wait)
+        self._failed = False
+        return self._deliveries(decided), decided.wait - (self._now() - decided.began)
 
     def kept_from(self, key: str, priority: int, source: Source | None) -> float:
         return self._turns.kept_from(key, priority, self._now(), source)
@@ -98,63 +105,96 @@ class Rounds:
     def _now(self) -> float:
         return self._clock.monotonic() / 1e6
 
-    def _record(
-        self, throttle: Throttle, pending: PendingWrites, capacities: Sequence[Capacity]
-    ) -> list[Due]:
-        """Write what is pending, and read each flow's heads while the rows are at hand."""
-        throttle._obey_all(pending.advice)
-        pending.advice = []
+    def _commit(
+        self,
+        throttle: Throttle,
+        pending: PendingWrites,
+        capacities: Sequence[Capacity],
+        waiters: Waiters | None,
+        wait: float,
+    ) -> _Decided:
         flows = {ended.claims[0].flow for ended in pending.ended} | pending.woken
         flows |= {flow for flow, _ in pending.refunds} | {each.flow for each in capacities}
-        with self._queue.write(flows, durable=False, budget=throttle.name) as transaction:
-            news = record(transaction, pending.ended)
-            for flow, key in pending.refunds:
-                transaction.defer(flow, {key: 0})
-            for flow in pending.woken:
-                transaction.wake(flow)
-            per_line = self._turns.per_line
-            dues = [transaction.heads(c.flow, c.requests, per_line, c.cut) for c in capacities]
-        for level, text, fields in news:
-            log.log(level, text, extra=fields)
-        return dues
-
-    def _bury(self, hopeless: Sequence[tuple[Head, str]]) -> None:
-        with self._queue.write({head.flow for head, _ in hopeless}, durable=False) as transaction:
-            for head, reason in hopeless:
-                transaction.reopen(claims := transaction.claim([head])[0])
-                for doomed in claims:
-                    transaction.end(ClaimEnd(doomed, "dead", reason=reason))
-                    log.warning(reason, extra={"flow": head.flow, "id": doomed.id})
-
-    def _claim(
-        self, throttle: Throttle, granted: list[tuple[Head, Permit]], delays: Delays
-    ) -> list[Delivery]:
-        """Claim the granted heads, and give back each permit that does not get its message."""
-        flows = {head.flow for head, _ in granted} | set(delays)
-        if not flows:
-            return []
-        answered_at = self._now()
+        decided = _Decided(wait)
         try:
             with self._queue.write(flows, durable=False, budget=throttle.name) as transaction:
-                late = self._now() - answered_at  # the wait for the lock is part of each delay
-                claims = list(zip(granted, transaction.claim([h for h, _ in granted]), strict=True))
-                refunded = {head.key for (head, _), members in claims if not members}
-                for flow, keys in delays.items():
-                    kept = {key: s - late for key, s in keys.items() if key not in refunded}
-                    transaction.defer(flow, kept)
+                decided.began = self._now()
+                decided.news += self._record(transaction, pending)
+                self._admit(transaction, throttle, capacities, waiters, decided)
         except BaseException:
-            for _, permit in granted:
-                permit.cancel()
+            for _, permit in decided.granted:
+                if self._queue.lends:  # it was undone with the rest, so there is nothing to refund
+                    permit.release(returned=False, wait=False)
+                else:
+                    permit.cancel()
             raise
+        for level, text, fields in decided.news:
+            log.log(level, text, extra=fields)
+        return decided
+
+    def _record(self, transaction: Transaction, pending: PendingWrites) -> list[News]:
+        news = record(transaction, pending.ended)
+        for flow, key in pending.refunds:
+            transaction.defer(flow, {key: 0})
+        for flow in pending.woken:
+            transaction.wake(flow)
+        return news
+
+    def _admit(
+        self,
+        transaction: Transaction,
+        throttle: Throttle,
+        capacities: Sequence[Capacity],
+        waiters: Waiters | None,
+        decided: _Decided,
+    ) -> None:
+        """Ask for a permit for each head, claim those that get one, and put off the other lines."""
+        per_line = self._turns.per_line
+        dues = [transaction.heads(c.flow, c.requests, per_line, c.cut) for c in capacities]
+        decided.wait = min([decided.wait, *(d.next_in for d in dues if d.next_in is not None)])
+        callers = None if waiters is None else _ahead(throttle, waiters, dues)
+        now = self._now()
+        offered = offer(self._turns, list(zip(capacities, dues, strict=True)), now, callers)
+        if not (offered.heads or offered.delays):
+            return
+        if hopeless := _hopeless(throttle, offered.heads):
+            decided.news += _bury(transaction, hopeless)
+            decided.wait = 0.0
+            return
+        answers = throttle.take([(h.key, h.cost, offered.sources[h.flow]) for h in offered.heads])
+        pairs = zip(offered.heads, answers, strict=True)
+        decided.granted = [(head, permit) for head, permit in pairs if isinstance(permit, Permit)]
+        decided.answered_at = self._now()
+        delays, again_in, self._turns = plan(self._turns, offered, answers, now)
+        decided.claims = transaction.claim(heads := [head for head, _ in decided.granted])
+        lost = {head.key for head, claims in zip(heads, decided.claims, strict=True) if not claims}
+        if lost:
+            self._turns, again_in = self._turns.woken(), _AFTER_A_LOST_CLAIM
+        since = decided.answered_at - decided.began  # the queue counts from when the write began
+        for flow, keys in delays.items():
+            transaction.defer(flow, {key: s + since for key, s in keys.items() if key not in lost})
+        decided.wait = min(decided.wait, again_in + since)
+
+    def _deliveries(self, decided: _Decided) -> list[Delivery]:
+        """A permit that did not get its message is given back."""
         deliveries = []
-        for (head, permit), members in claims:
-            if members:
+        for (head, permit), claims in zip(decided.granted, decided.claims, strict=True):
+            if claims:
                 deliveries.append(
-                    Delivery(self._queue, self._clock, head, members, permit, answered_at)
+                    Delivery(self._queue, self._clock, head, claims, permit, decided.answered_at)
                 )
             else:
                 permit.cancel()
         return deliveries
+
+
+def _bury(transaction: Transaction, hopeless: Sequence[tuple[Head, str]]) -> list[News]:
+    news: list[News] = []
+    for head, reason in hopeless:
+        transaction.reopen(claims := transaction.claim([head])[0])
+        transaction.end(*(ClaimEnd(doomed, "dead", reason=reason) for doomed in claims))
+        news += [(logging.WARNING, reason, {"flow": head.flow, "id": each.id}) for each in claims]
+    return news
 
 
 def _hopeless(throttle: Throttle, heads: Sequence[Head]) -> list[tuple[Head, str]]:

@@ -9,6 +9,7 @@ from importlib.resources import files
 from sqlite3 import Connection
 from weakref import WeakSet, WeakValueDictionary
 
+from ..._db import loans
 from ..._db.locking import within
 from ..._db.sqlite import SqliteFile, site_of, sqlite_path
 from ..._db.sqlite_site import Site
@@ -67,11 +68,23 @@ class SqliteStore(SqlStore):
         if not self._in_use:
             self._in_use = True
             self._shared.users.add(self)
+        if (loan := loans.here.loan) and loan.site is self._writer.site:
+            return self._apply_on_loan(loan, ops)
         if rows.only_looks(ops):
             found, now, _ = within(self._reader.read(), self._read, ops)
             if rows.snapshot_serves(found, now):
                 return rows.apply(ops, found, now, now)[0]
         return within(self._writer.write(any(map(_outlasts_a_reboot, ops))), self._decide, ops)
+
+    def _apply_on_loan(self, loan: loans.Loan, ops: Sequence[Op]) -> list[Answer]:
+        if rows.only_looks(ops):
+            found, now, _ = self._read(loan.db, ops)
+            if rows.snapshot_serves(found, now):
+                return rows.apply(ops, found, now, now)[0]
+        before = loan.db.total_changes
+        answers = self._decide(loan.db, ops)
+        loan.durable |= loan.db.total_changes != before and any(map(_outlasts_a_reboot, ops))
+        return answers
 
     def _decide(self, db: Connection, ops: Sequence[Op]) -> list[Answer]:
         name = self._name
