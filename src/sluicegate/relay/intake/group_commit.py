@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,6 +16,10 @@ from .commit import Answer, commit, commit_large, flows_of
 from .prepared import Prepared
 
 _MOST_PARTS_IN_A_GROUP = 2000
+# Senders who were answered together come back together, and a commit costs as much as twenty posts.
+_CROWD = 8
+_CROWD_RETURNS_IN = 0.02
+_LONGEST_GATHERING = 0.003
 
 
 class GroupCommit:
@@ -37,6 +43,8 @@ class GroupCommit:
         self._queued = queued
         self._waiting: deque[tuple[Prepared, asyncio.Future[Answer]]] = deque()
         self._committing = False
+        self._gathering: asyncio.TimerHandle | None = None
+        self._crowd, self._crowd_until = 0, -math.inf
 
     async def commit(self, prepared: Prepared) -> Receipt:
         if self._store.damage:  # a 202 would not outlast the restore that it calls for
@@ -52,7 +60,7 @@ class GroupCommit:
             future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
             self._waiting.append((prepared, future))
             if not self._committing:
-                self._begin()
+                self._begin_or_gather()
             answer = await future
         if isinstance(answer, Exception):
             raise answer
@@ -73,7 +81,17 @@ class GroupCommit:
                 inlet.unlocked.set()
                 self._queued(inlet.name)
 
+    def _begin_or_gather(self) -> None:
+        """Just after a crowd, the first of its next requests wait a moment for the others."""
+        if len(self._waiting) >= self._crowd or time.monotonic() > self._crowd_until:
+            self._begin()
+        elif not self._gathering:
+            self._gathering = asyncio.get_running_loop().call_later(_LONGEST_GATHERING, self._begin)
+
     def _begin(self) -> None:
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
         self._committing = True
         group: list[tuple[Prepared, asyncio.Future[Answer]]] = []
 
@@ -99,8 +117,10 @@ class GroupCommit:
         else:
             answers = written.result()
         self._committing = False
+        self._crowd = len(group) * 3 // 4 if len(group) >= _CROWD else 0
+        self._crowd_until = time.monotonic() + _CROWD_RETURNS_IN
         if self._waiting:
-            self._begin()
+            self._begin_or_gather()
         for flow in flows_of([prepared for prepared, _ in group]):
             self._queued(flow)
         for (_, future), answer in zip(group, answers, strict=True):
