@@ -126,7 +126,8 @@ class Admission:
         try:
             for index, call in enumerate(calls):
                 nested = self.places and self.places.borrow(call)
-                behind = not nested and self.lines.ahead(call.key, True, call.priority, call.source)
+                rivals = not nested and self.lines.by_key
+                behind = rivals and self.lines.ahead(call.key, True, call.priority, call.source)
                 # A store that counts places gives those of calls that it refuses to later ones.
                 terms = None if self.keeper else asks[index].terms
                 if behind or not self.acquire(call, terms):

@@ -9,16 +9,11 @@ from functools import lru_cache
 from aiohttp import HttpVersion11, web
 from aiohttp.http import SERVER_SOFTWARE
 
-_HEAD = (
-    "HTTP/1.1 202 Accepted\r\nContent-Type: application/json\r\nContent-Length: %d\r\n"
-    "Date: {date}\r\nServer: {server}\r\n\r\n%b"
-)
-
 
 def accepted(request: web.Request, body: bytes, repeated: bool) -> web.StreamResponse:
     if repeated or not request.keep_alive or request.version != HttpVersion11:
         return web.Response(status=202, body=body, headers=headers_of(repeated))
-    return _Written(_layout(int(time.time())) % (len(body), body))
+    return _Written(b"%b%d\r\n\r\n%b" % (_head(int(time.time())), len(body), body))
 
 
 def headers_of(repeated: bool) -> dict[str, str]:
@@ -42,5 +37,8 @@ class _Written(web.StreamResponse):
 
 
 @lru_cache(maxsize=1)
-def _layout(second: int) -> bytes:
-    return _HEAD.format(date=formatdate(second, usegmt=True), server=SERVER_SOFTWARE).encode()
+def _head(second: int) -> bytes:
+    return (
+        f"HTTP/1.1 202 Accepted\r\nDate: {formatdate(second, usegmt=True)}\r\n"
+        f"Server: {SERVER_SOFTWARE}\r\nContent-Type: application/json\r\nContent-Length: "
+    ).encode()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..destinations import Result
 from ..queue import Claim, ClaimEnd, Transaction, Trouble, Troubles
-from .policy import Rules, decide
+from .policy import Rules, as_delivered, decide
 
 News = tuple[int, str, dict[str, object]]
 """A log record's level, text and fields."""
@@ -25,9 +25,13 @@ class Ended(NamedTuple):
 def record(transaction: Transaction, endings: Sequence[Ended]) -> list[News]:
     """Returns what to log once the commit has succeeded."""
     news: list[News] = []
-    recovered, delivered = set(), []
+    recovered = set()
+    delivered: list[ClaimEnd] = []  # ended together, as no other decision rests on them
     transaction.reopen([claim for ended in endings for claim in ended.claims])
     for all_claims, result, rules in endings:
+        if result and result.verdict == "delivered" and transaction.untroubled(all_claims[0].flow):
+            delivered += as_delivered(all_claims, result, rules)
+            continue
         if not (claims := list(filter(transaction.is_open, all_claims))):
             continue
         if result is None:
@@ -41,9 +45,6 @@ def record(transaction: Transaction, endings: Sequence[Ended]) -> list[News]:
                 if before.flow and before.flow.stopped and not (after.flow and after.flow.stopped):
                     recovered.add(first.flow)
         for end in ends:
-            if end.outcome == "delivered":  # which changes nothing that a decision rests on
-                delivered.append(end)
-                continue
             transaction.end(end)
             if end.outcome == "dead":
                 about: dict[str, object] = {"flow": end.claim.flow, "id": end.claim.id}

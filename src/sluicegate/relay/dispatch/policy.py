@@ -44,13 +44,11 @@ def decide(
     claims: Sequence[Claim], result: Result, troubles: Troubles, rules: Rules, now: float
 ) -> Decision:
     first, advice = claims[0], result.advice
-    reply = result.whole and Reply(result.status, *result.whole)
-    batched = rules.batches or len(claims) > 1
     if advice.verdict == "delivered" or advice.partial:
         if troubles.flow or troubles.key:
             troubles = breaker.recovered(troubles, first)
         if advice.verdict == "delivered":
-            return Decision(_delivered(claims, result, reply, batched), troubles)
+            return Decision(as_delivered(claims, result, rules), troubles)
         ends = [_partly_accepted(claim, result, rules) for claim in claims]
     elif result.unfit and len(claims) > 1:
         return Decision(_halved([ClaimEnd(claim, "front") for claim in claims]), troubles)
@@ -68,28 +66,25 @@ def decide(
             )
         if halve:
             ends = _halved(ends)
-    if batched:
+    if rules.batches or len(ends) > 1:
         delay = ends[0].delay  # they are retried together
         ends = [end._replace(member=(at, len(ends)), delay=delay) for at, end in enumerate(ends)]
-    if reply:
+    if reply := _whole_reply(result):
         ends = [end._replace(whole_reply=reply) for end in ends]
     return Decision(ends, troubles)
 
 
-def _delivered(
-    claims: Sequence[Claim], result: Result, reply: Reply | None, batched: bool
-) -> list[ClaimEnd]:
-    said = "delivered", result.status, result.reply
+def as_delivered(claims: Sequence[Claim], result: Result, rules: Rules) -> list[ClaimEnd]:
+    said, reply = ("delivered", result.status, result.reply), _whole_reply(result)
+    count = len(claims) if rules.batches or len(claims) > 1 else 0
     return [
-        ClaimEnd(
-            claim,
-            "delivered",
-            *said,
-            whole_reply=reply,
-            member=(at, len(claims)) if batched else None,
-        )
-        for at, claim in enumerate(claims)
+        ClaimEnd(one, "delivered", *said, whole_reply=reply, member=(at, count) if count else None)
+        for at, one in enumerate(claims)
     ]
+
+
+def _whole_reply(result: Result) -> Reply | None:
+    return Reply(result.status, *result.whole) if result.whole else None
 
 
 def _partly_accepted(claim: Claim, result: Result, rules: Rules) -> ClaimEnd:

@@ -14,6 +14,7 @@ from .fan_out import fan_out
 from .prepared import Prepared, read_limits
 
 _RETRY_WHEN_FULL = 5.0
+_FEW_PARTS = 100
 
 Answer = Receipt | Exception
 
@@ -25,8 +26,11 @@ def flows_of(group: Sequence[Prepared]) -> set[str]:
 def commit(queue: Queue, group: Sequence[Prepared]) -> Sequence[Answer]:
     """Commit these together. Each answer is a receipt, or the error for that one alone."""
     try:
-        read_limits(group)
+        # Inside the commit that is quicker on SQLite, but other writers have to wait for it.
+        if not queue.lends or sum(each.part_count for each in group) > _FEW_PARTS:
+            read_limits(group)
         with queue.write(flows_of(group)) as transaction:
+            read_limits(group)
             return enqueue(transaction, group)
     except StoreUnavailable:
         raise

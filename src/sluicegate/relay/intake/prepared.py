@@ -83,7 +83,7 @@ def _check_costs(inlet: Inlet, shaped: Shaped) -> None:
 
 
 def read_limits(group: Sequence[Prepared]) -> None:
-    """Ask the throttles about each key, which cannot be done inside the queue's commit."""
+    """Ask the throttles about each key, unless that has been done."""
     unread: dict[tuple[Throttle, Source | None], list[Prepared]] = {}
     for each in (each for prepared in group for each in prepared.tree()):
         if each.statuses is None and each.inlet.throttle:

@@ -79,6 +79,11 @@ class Transaction:
         messages = [self._sending.pop((end.claim.seq, end.claim.number), None) for end in ends]
         claims.end(self._work, [(e, m) for e, m in zip(ends, messages, strict=True) if m])
 
+    def untroubled(self, flow: str) -> bool:
+        """Whether the breaker knows of no failure, of the flow or of any of its keys."""
+        row = self._work.flows[flow]
+        return not (row.trouble or row.tally.troubled_keys)
+
     def troubles(self, claim: Claim) -> Troubles:
         flow = self._work.flows[claim.flow]
         line, tally = flow.lines[claim.part.key], flow.tally
