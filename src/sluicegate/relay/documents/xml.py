@@ -36,7 +36,7 @@ def declared_encoding(text: str) -> str | None:
 def decode_document(body: bytes, content_type: str) -> str:
     """Like `decode`, but an XML declaration names the encoding where nothing else does."""
     charset = charset_of(content_type)
-    if charset is None:
+    if charset is None and not body.startswith((b"{", b"[")):
         charset = declared_encoding(body[:1024].decode("latin-1"))
         if charset and "<".encode(codec_for(charset)) != b"<":
             raise Refusal(

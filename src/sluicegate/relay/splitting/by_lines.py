@@ -11,6 +11,8 @@ from ..templates.escaping.contexts import EscapeContext, context_for
 from .base import Piece, take_text
 
 _LINE = re.compile(r"[^\r\n]+")
+_TO_LINE_FEED = re.compile(r"[^\n]+")  # several times as quick
+_LONE_RETURN = re.compile(r"\r(?!\n)")
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _CELL = rf'(?: *+{_QUOTED} *+|(?! *+")[^,;\t\r\n]*+)'
 _RECORD = re.compile(rf"\ufeff?{_CELL}(?:[,;\t]{_CELL})*+(?![^\r\n])")
@@ -24,18 +26,25 @@ class ByLines:
     def __call__(self, whole: Part) -> Iterator[Piece]:
         text = take_text(whole)
         content_type = _line_type(whole.content_type, text)
-        number, counted = 1, 0
         plain = content_type == media.JSON or '"' not in text
-        for found in _LINE.finditer(text) if plain else _records(text, media.is_csv(content_type)):
-            line = found[0].lstrip("\ufeff")  # files joined end to end keep their marks
+        for found in _lines(text) if plain else _records(text, media.is_csv(content_type)):
+            # Files joined end to end keep their marks.
+            line = found[0].removesuffix("\r").lstrip("\ufeff")
             deadline.step()
             if not line or line.isspace():
                 continue
             if content_type == media.JSON:
-                number += text.count("\n", counted, found.start())
-                counted = found.start()
-                _check_line(line, number)
+                try:
+                    _check_line(line, 1)
+                except Refusal:  # only now is its number worth counting
+                    _check_line(line, 1 + text.count("\n", 0, found.start()))
+                    raise
             yield line.encode(), content_type
+
+
+def _lines(text: str) -> Iterator[re.Match[str]]:
+    """Some may end in a carriage return."""
+    return (_LINE if _LONE_RETURN.search(text) else _TO_LINE_FEED).finditer(text)
 
 
 def _records(text: str, is_csv: bool) -> Iterator[re.Match[str]]:

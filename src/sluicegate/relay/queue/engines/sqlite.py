@@ -52,6 +52,9 @@ class SqliteDb:
                 single = len(value) == 1
                 sql = sql.replace("= ANY(?)", "= ?" if single else IN_LIST, 1)
                 bound[place] = value[0] if single else json.dumps(value)
+        if sql.startswith("UPDATE"):
+            # Any fault ends the transaction, so SQLite need not be ready to undo one statement.
+            sql = f"UPDATE OR FAIL{sql[6:]}"
         return self._execute(sql, bound).fetchall()
 
     def each(self, sql: str, rows: Sequence[Row]) -> list[list[Row]]:
