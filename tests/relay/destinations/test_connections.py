@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from sluicegate.relay.destinations import Lapsed
+from sluicegate.relay.destinations.http import client as client_module
 from sluicegate.relay.destinations.http.client import Client, Request
 from tests.relay.proxy.conftest import table
 from tests.support.relay import LocalRelay, flow, until
@@ -26,7 +27,7 @@ class Server:
 
     def __init__(self, status=200, reads=True):
         self.status, self.reads = status, reads
-        self.writers, self.lengths = [], []
+        self.writers, self.lengths, self.hung_up = [], [], 0
 
     @asynccontextmanager
     async def running(self):
@@ -54,6 +55,7 @@ class Server:
                 except asyncio.IncompleteReadError as cut:
                     body = cut.partial
                 self.lengths.append(len(body))
+        self.hung_up += 1
 
 
 @pytest.fixture
@@ -147,9 +149,9 @@ async def test_a_connection_is_not_used_again_after_an_upload_that_stalled():
         with suppress(TimeoutError):
             await asyncio.wait_for(wire.finish(), 0.05)
         wire.release()
-        (await client.connect()).release()
+        assert client.reuse() is None
         await client.close()
-        await until(lambda: len(server.writers) == 2 and server.lengths)
+        await until(lambda: server.lengths)
     assert server.lengths == [4]
 
 
@@ -168,3 +170,35 @@ async def test_a_message_that_was_accepted_but_never_sent_whole_is_dead(tmp_path
         await relay.settled("f", dead=1)
         assert "the body was not read to its end" in relay.queue.message(id).reason
     assert len(server.writers) == 1
+
+
+async def test_a_connection_is_kept_until_the_server_closes_it(hook):
+    server = Server()
+    async with server.running() as url:
+        sender = hook(url)
+        assert [(await sender.send()).status for _ in range(3)] == [200] * 3
+        assert len(server.writers) == 1
+        server.writers[0].close()
+        await asyncio.sleep(0.05)  # for the loop to see it
+        assert (await sender.send()).status == 200
+        assert len(server.writers) == 2
+
+
+async def test_an_idle_connection_is_closed_in_time(hook, monkeypatch):
+    monkeypatch.setattr(client_module, "_KEPT_SECONDS", 0.02)
+    server = Server()
+    async with server.running() as url:
+        sender = hook(url)
+        for count in (1, 2):
+            await sender.send()
+            await until(lambda count=count: server.hung_up == count)
+
+
+async def test_a_kept_connection_carries_a_short_message_after_a_long_one(hook):
+    server, bodies = Server(), [b"short", LONG[:100_000], b"", b"again"]
+    async with server.running() as url:
+        sender = hook(url)
+        for body in bodies:
+            assert (await sender.send(body)).verdict == "delivered"
+        await until(lambda: len(server.lengths) == len(bodies))
+    assert (server.lengths, len(server.writers)) == ([*map(len, bodies)], 1)

@@ -1,0 +1,132 @@
+"""A round records, decides and claims in one commit. No fault in it may pass a limit."""
+
+import sqlite3
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from sluicegate import StoreUnavailable, Throttle
+from sluicegate.relay.destinations import Result
+from sluicegate.relay.dispatch.outcomes import Ended
+from sluicegate.relay.dispatch.plan import Capacity
+from sluicegate.relay.dispatch.round import PendingWrites, Rounds
+from sluicegate.relay.queue import open_queue
+from sluicegate.relay.queue.records.unit_of_work import UnitOfWork
+from sluicegate.replies import Advice
+from sluicegate.testing import FakeClock
+from tests.support.postgres import shared_postgres
+from tests.support.queue import counts, part, put, start
+
+ROOM = [Capacity("f", 10, 10**6, True)]
+ON_SQLITE = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path}/queue.db"
+    else:
+        with shared_postgres().database() as url:
+            yield url
+
+
+@pytest.fixture
+def relay(url):
+    clock, throttles = FakeClock(), []
+
+    def throttle(*limits, **options):
+        throttles.append(Throttle(*limits, store=url, name="f", clock=clock, **options))
+        return throttles[-1]
+
+    with closing(open_queue(url, clock)) as queue:
+        start(queue)
+        rounds = Rounds(queue, clock)
+
+        def run(throttle, *ended):
+            return rounds.run(throttle, PendingWrites(ended=list(ended)), ROOM)[0]
+
+        yield SimpleNamespace(queue=queue, throttle=throttle, run=run)
+        for each in throttles:
+            each.close()
+
+
+def fail(*_):
+    raise StoreUnavailable("The disk is full.")
+
+
+@pytest.mark.parametrize("limit", ["5/day", "5/day bucket", "5/day fixed"])
+def test_a_commit_that_fails_leaves_the_limit_just_as_it_was(relay, monkeypatch, limit):
+    throttle = relay.throttle(limit)
+    assert throttle.allow(key="a", cost=3)
+    put(relay.queue, "a1", "a2", "a3")
+    with monkeypatch.context() as patch:
+        patch.setattr(UnitOfWork, "save", fail)
+        for _ in range(3):
+            with pytest.raises(StoreUnavailable):
+                relay.run(throttle)
+    throttle.close()
+    assert throttle.status("a").remaining == 2
+    assert len(relay.run(throttle)) == 2
+
+
+def test_nor_does_it_refund_a_cheap_message_that_had_to_wait_behind_a_costly_one(
+    relay, monkeypatch
+):
+    throttle = relay.throttle("5/day fixed")
+    assert throttle.allow(key="a", cost=3)
+    put(relay.queue, part("a1", cost=3), "a2")
+    monkeypatch.setattr(UnitOfWork, "save", fail)
+    with pytest.raises(StoreUnavailable):
+        relay.run(throttle)
+    throttle.close()  # which waits for its refunds
+    assert throttle.status("a").remaining == 2
+
+
+def test_a_commit_that_fails_frees_its_places(relay, monkeypatch):
+    throttle = relay.throttle("100/s", "1 at once")
+    put(relay.queue, "a1")
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(UnitOfWork, "save", fail)
+        relay.run(throttle)
+    (delivery,) = relay.run(throttle)
+    delivery.permit.release()
+
+
+def test_outcomes_are_recorded_although_the_throttle_keeps_failing(relay, monkeypatch):
+    throttle = relay.throttle("100/s")
+    put(relay.queue, "a1")
+    (sent,) = relay.run(throttle)
+    put(relay.queue, "a2")
+    monkeypatch.setattr(Throttle, "take", fail)
+    for _ in range(2):
+        with pytest.raises(StoreUnavailable):
+            relay.run(throttle, Ended(sent.claims, Result(Advice("delivered"))))
+    assert counts(relay.queue) == {"delivered": 1, "queued": 1}
+
+
+@ON_SQLITE
+def test_a_fault_in_the_throttles_table_undoes_the_whole_round(relay, url):
+    throttle = relay.throttle("5/s")
+    put(relay.queue, "a1")
+    with closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)) as db:
+        db.execute("ALTER TABLE throttle_records RENAME TO away")
+        with pytest.raises(StoreUnavailable, match="throttle_records"):
+            relay.run(throttle)
+        db.execute("ALTER TABLE away RENAME TO throttle_records")
+    assert counts(relay.queue) == {"queued": 1}
+    assert len(relay.run(throttle)) == 1
+
+
+@ON_SQLITE
+@pytest.mark.parametrize(("limit", "syncs"), [("1/s", [0, 0]), ("1/day", [1, 0])])
+def test_only_what_is_spent_of_a_long_limit_waits_for_the_disk(relay, limit, syncs):
+    throttle, found = relay.throttle(limit), []
+    for text in "a1", "a2":  # of which the second is refused
+        put(relay.queue, text)
+        relay.queue._engine._writer._db.set_trace_callback((asked := []).append)
+        relay.run(throttle)
+        full = [at for at, sql in enumerate(asked) if sql == "PRAGMA synchronous = FULL"]
+        assert all("COMMIT" in asked[:at] and asked[-1] == "COMMIT" for at in full)
+        found.append(len(full))
+    assert found == syncs

@@ -1,0 +1,86 @@
+"""A relay goes on from what it has just written, but only while that is still what is stored."""
+
+import pytest
+
+from sluicegate.relay.part import Handling
+from sluicegate.relay.queue.engines.postgres import PostgresDb
+from sluicegate.relay.queue.engines.sqlite import SqliteDb
+from sluicegate.relay.queue.records import recent
+from tests.support.queue import (
+    claim,
+    claim_due,
+    counts,
+    drain,
+    end,
+    heads,
+    part,
+    put,
+    spec,
+    start,
+    take,
+    texts,
+)
+
+
+def test_nothing_that_was_just_written_is_read_back(queue, monkeypatch):
+    def noting(real):
+        return lambda db, sql, *values: asked.append(sql) or real(db, sql, *values)
+
+    asked = []
+    put(queue, "a1", "a2")
+    offered = heads(queue, "f", 2).heads
+    for kind in SqliteDb, PostgresDb:
+        monkeypatch.setattr(kind, "run", noting(kind.run))
+    end(queue, claims := claim(queue, offered))
+    assert texts(claims) == ["a1", "a2"]
+    assert [sql for sql in asked if "SELECT" in sql and "FROM queue_flows" not in sql] == []
+
+
+def test_a_part_at_hand_is_the_one_that_is_stored(queue, connect):
+    fields = {"headers": {"a": "é"}, "query": {"b": "c"}, "index": 1, "size": 2, "cost": {"t": 3}}
+    put(connect(), part("a", **fields))
+    put(queue, part("a", **fields))
+    read, at_hand = take(queue, 2)
+    assert read.part == at_hand.part
+
+
+def test_what_another_connection_cancels_is_not_sent_or_tried_again(queue, connect):
+    in_flight, waiting, _ = put(queue, "a1", "a2", "a3").ids
+    claims, offered = take(queue), heads(queue, "f", 1).heads
+    connect().cancel("f", [waiting])
+    assert claim(queue, offered) == [None]
+    connect().cancel("f", [in_flight])
+    end(queue, claims, "retry")
+    assert drain(queue) == ["a3"]
+    assert counts(queue) == {"cancelled": 2, "delivered": 1}
+
+
+def test_what_another_relay_supersedes_in_flight_is_not_tried_again(queue, connect):
+    put(queue, part("a1", handling=Handling(subject="x")))
+    claims = take(queue)
+    put(connect(), part("a2", handling=Handling(subject="x")))
+    end(queue, claims, "front")
+    assert drain(queue) == ["a2"]
+
+
+def test_nothing_is_kept_of_a_write_that_failed(queue):
+    put(queue, "a1", "a2")
+    with pytest.raises(ZeroDivisionError), queue.write(["f"]) as writer:
+        assert texts(claim_due(writer, 1)) == ["a1"]
+        raise ZeroDivisionError
+    assert drain(queue) == ["a1", "a2"]
+    assert queue.flows()["f"].totals["released"] == 2
+
+
+def test_what_is_at_hand_is_bounded_across_flows_and_the_rest_is_read(connect, monkeypatch):
+    monkeypatch.setattr(recent, "MOST_BYTES", 40_000)
+    monkeypatch.setattr(recent, "_FOR_ONE_FLOW", 20_000)
+    queue, bodies = connect(), [f"a{n:01000}" for n in range(30)]
+    start(queue, *map(spec, "fghij"))
+    for flow in "fghij":
+        put(queue, *bodies, flow=flow)
+    kept = [
+        each for _, at_hand, _ in queue._session._recent._kept.values() for each in at_hand.parts
+    ]
+    assert 0 < len(kept) < 20
+    assert [drain(queue, 7, flow) for flow in "fghij"] == [bodies] * 5
