@@ -3,6 +3,7 @@
 import pytest
 
 from sluicegate.relay.part import Handling
+from sluicegate.relay.queue import ClaimEnd
 from sluicegate.relay.queue.engines.postgres import PostgresDb
 from sluicegate.relay.queue.engines.sqlite import SqliteDb
 from sluicegate.relay.queue.records import recent
@@ -15,6 +16,7 @@ from tests.support.queue import (
     heads,
     part,
     put,
+    record,
     spec,
     start,
     take,
@@ -70,6 +72,25 @@ def test_nothing_is_kept_of_a_write_that_failed(queue):
         raise ZeroDivisionError
     assert drain(queue) == ["a1", "a2"]
     assert queue.flows()["f"].totals["released"] == 2
+
+
+def test_a_claim_that_the_store_has_lost_can_be_ended_and_made_again_in_one_write(queue):
+    tables = "queue_flows", "queue_lines", "queue_messages"
+    put(queue, "a1")
+    with queue._engine.write(durable=False) as db:
+        for table in tables:
+            db.run(f"CREATE TABLE old_{table} AS SELECT * FROM {table}")
+    (lost,) = take(queue)
+    with queue._engine.write(durable=False) as db:  # as after a crash of its host
+        for table in tables:
+            db.run(f"DELETE FROM {table}")
+            db.run(f"INSERT INTO {table} SELECT * FROM old_{table}")
+    with queue.write(["f"]) as writer:
+        record(writer, [ClaimEnd(lost, "delivered")])
+        (again,) = claim_due(writer, 1)
+    queue._leases.doubt()
+    queue.lead({"f"})
+    assert (again.number, counts(queue)) == (lost.number, {"sending": 1})
 
 
 def test_what_is_at_hand_is_bounded_across_flows_and_the_rest_is_read(connect, monkeypatch):

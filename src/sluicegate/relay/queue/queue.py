@@ -109,9 +109,11 @@ class Queue:
             except BaseException:
                 self._leases.doubt()
                 raise
-            claims.update(((claim.seq, claim.number), claim.flow) for claim in transaction.opened)
-            for claim in transaction.ended:
-                claims.pop((claim.seq, claim.number), None)
+            for claim, flow in transaction.claims.items():
+                if flow is None:
+                    claims.pop(claim, None)
+                else:
+                    claims[claim] = flow
 
     def rehearse(self, flows: Collection[str], write: Callable[[Transaction], T]) -> T:
         """One long, durable write that holds up other writers as little as can be.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
 
 from .. import life_cycle
 from ..records import callbacks
@@ -34,8 +33,9 @@ class Transaction:
         self._budget = budget
         self._sending: dict[tuple[int, int], MessageRow] = {}
         self.now = work.now / SECOND
-        self.opened: list[Claim] = []
-        self.ended: list[Claim] = []
+        # By `seq` and number: the flow of a claim that is now open, or None for one that is over.
+        # The last word counts, since a store that has lost a commit gives out a number again.
+        self.claims: dict[tuple[int, int], str | None] = {}
 
     def enqueuer(self, submissions: Sequence[Submission]) -> Enqueuer:
         """Reads all that is needed to take or refuse each of these."""
@@ -62,12 +62,12 @@ class Transaction:
         or been claimed, or the flow is paused, uninstalled or no longer led by this queue.
         """
         claimed = claims.claim(self._work, heads, self._relay, self._led)
-        self.opened += chain.from_iterable(claimed)
+        self.claims |= {(one.seq, one.number): one.flow for some in claimed for one in some}
         return claimed
 
     def reopen(self, these: Sequence[Claim]) -> None:
         """Read what it takes to `end` these. They are over, whether or not that is called."""
-        self.ended += these
+        self.claims |= {(one.seq, one.number): None for one in these}
         self._sending = claims.still_sending(self._work, these)
 
     def is_open(self, claim: Claim) -> bool:
