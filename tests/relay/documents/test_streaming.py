@@ -6,9 +6,10 @@ import re
 import tracemalloc
 
 import pytest
+from lxml import etree
 
 from sluicegate.relay.documents.large import json as large_json
-from sluicegate.relay.documents.large import room
+from sluicegate.relay.documents.large import json_room, room
 from sluicegate.relay.documents.large import xml as large_xml
 from sluicegate.relay.documents.large.reach import needed_whole
 from sluicegate.relay.part import Part
@@ -33,7 +34,7 @@ def both_ways(split, body, chance, outcome=outcome):
     with pytest.MonkeyPatch.context() as patch:
         for module in (by_xpath, scope, large_xml):
             patch.setattr(module, "fits", lambda data, room: False)
-        patch.setattr(large_json, "_fits", lambda text, room: False)
+        patch.setattr(json_room, "_fits", lambda text, room: False)
         patch.setattr(large_json, "_FEW_NAMES", chance.choice([0, 2]))
         patch.setattr(large_xml, "SHORTEST_STRETCH", chance.choice([1, 7, 40, 300]))
         patch.setattr(large_xml, "_MOST_PAUSES", 10_000)
@@ -50,7 +51,9 @@ def damaged(text, chance, signs):
 
 
 BETWEEN = ["", "", "x", "1", " é😀\r\n", "&amp;&#10;", "<![CDATA[<a>]]>", "<!-- <b> -->", "<?p i?>"]
-BETWEEN += ["2", "&#13;", "<![CDATA[]]>"]
+BETWEEN += ["2", "&#13;"]
+if etree.LIBXML_VERSION >= (2, 14):  # before, only its push parser made no text node of this
+    BETWEEN.append("<![CDATA[]]>")
 ATTRIBUTES = ["", "", ' n="1"', " n='2' g:k='>'", ' xmlns="urn:d"', ' xmlns:g="urn:other" n="3"']
 ATTRIBUTES += [' m="1&#10;" xml:lang="en"', ' xmlns:h="urn:g" h:k="1" g:n="2"']
 

@@ -10,7 +10,8 @@ from typing import Any
 from ..documents import media
 from ..documents.forms import parse_form
 from ..documents.json import Document, quote
-from ..documents.large.json import is_in_runs, read_within
+from ..documents.large.json import is_in_runs
+from ..documents.large.json_room import read_within
 from ..documents.large.projection import Projection
 from ..documents.large.room import room_for
 from ..documents.large.xml import check_form, fits

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import re
-import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
@@ -18,15 +17,13 @@ from itertools import chain
 from json import JSONDecodeError
 from typing import Any, NoReturn
 
-from ..json import DECODER, Document, Number, Repeated, dump_json, parse_json, quote
+from ..json import DECODER, Document, Repeated, dump_json, parse_json, quote
 from ..media import MAX_DEPTH
-from .room import no_room, room_for
 
 LARGE = 256 * 2**10
 LONGEST_RUN = 16 * 2**10
 SHORTEST_RUN = 256
 
-_SIGN_BYTES = {",": 112, ":": 80, "{": 128, "[": 80}  # at most, for each
 _RUN_BITS = 24
 _FEW_NAMES = 8
 
@@ -39,56 +36,9 @@ def read_json(text: str, what: str = "The body", first_line: int = 1) -> Any:
     return parse_json(text, what, first_line, _read_large if len(text) > LARGE else DECODER.decode)
 
 
-def check_json(text: str, what: str, first_line: int = 1) -> None:
-    """The same, by whichever way is quicker without taking much memory."""
-    (parse_json if len(text) <= LARGE or _fits(text, room_for(0)) else read_json)(
-        text, what, first_line
-    )
-
-
-def read_within(text: str, what: str, max_body: int, changeable: bool) -> Any:
-    """Ordinary lists and dicts if there is room for them. Only those are `changeable`."""
-    if len(text) <= LARGE or _fits(text, room := room_for(len(text), max_body)):
-        return parse_json(text, what)
-    if not changeable:
-        return read_json(text, what)
-    spent = 0
-
-    def built(value: Any) -> Any:
-        nonlocal spent
-        if isinstance(value, _Array):
-            value = [*map(built, value)]
-        elif isinstance(value, _Object):
-            value = {built(name): built(member) for name, member in value.items()}
-        else:
-            spent += _bytes_inside(value)
-        if (spent := spent + sys.getsizeof(value) + 8) > room:
-            cause = f"{what} must be built whole for a template that changes it, and"
-            raise no_room(cause, room, "Write out a new document and leave this one as it is")
-        return value
-
-    return built(read_json(text, what))
-
-
-def _fits(text: str, room: int) -> bool:
-    signs = sum(size * text.count(sign) for sign, size in _SIGN_BYTES.items())
-    return sys.getsizeof(text) + signs <= room
-
-
 def is_in_runs(value: Any) -> bool:
     """If so, a change to anything in it would be lost."""
     return type(value) in (_Array, _Object)
-
-
-def bytes_of(value: Any) -> int:
-    return sys.getsizeof(value) + _bytes_inside(value)
-
-
-def _bytes_inside(value: Any) -> int:
-    if isinstance(value, dict | list):
-        members = value.values() if isinstance(value, dict) else value
-        return sum(map(bytes_of, members))
-    return sys.getsizeof(value.text) if isinstance(value, Number) else 0
 
 
 def write_json(value: Any) -> bytes:

@@ -38,9 +38,9 @@ class Projection:
         self._reads_results = reads_results
 
     def build(self, data: bytes, room: int) -> tuple[Element, Sequence[int]]:
-        """The root, and for each of its elements with one of the `tags`, which it is in `data`.
+        """The root, and a number for each of its elements that has one of the `tags`.
 
-        `data` must have passed `check_form`.
+        The numbers count all such elements in `data`, which must have passed `check_form`.
         """
         if not self._pruner:
             raise self._no_room(room)

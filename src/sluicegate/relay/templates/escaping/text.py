@@ -6,7 +6,7 @@ from functools import lru_cache
 from urllib.parse import quote as percent_encode
 
 from ...documents.json import SURROGATE, quote
-from ...documents.large.json import check_json
+from ...documents.large.json_room import check_json
 from ...documents.large.xml import check_xml
 from ...documents.xml import DOCTYPE
 from ...refusal import Refusal

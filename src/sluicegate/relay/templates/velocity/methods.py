@@ -7,7 +7,8 @@ from typing import Any
 import regex
 
 from ...documents.json import dump_json
-from ...documents.large.json import LISTS, MAPS, bytes_of, listed
+from ...documents.large.json import LISTS, MAPS, listed
+from ...documents.large.json_room import bytes_of
 from ...documents.large.room import no_room, room_for
 from ...documents.xml import Element
 from ...documents.xpath import XPath, is_element
