@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sluicegate import StoreUnavailable, Throttled
 from sluicegate.stores.contract import Ask
 from tests.support.relay import wait_until
 
@@ -80,16 +81,106 @@ async def test_a_call_that_is_cancelled_after_asking_early_spends_nothing(share,
     assert throttle.status().remaining == 5
 
 
-async def test_a_permit_that_aged_behind_slow_callers_is_taken_afresh(share, clock, monkeypatch):
-    throttle, left = share("99/4s"), []
+async def in_one_trip(throttle, monkeypatch, calls):
+    """As `at_once`, and the loop is kept busy until the store has answered them all."""
+    tasks = await at_once(throttle, monkeypatch, calls)
+    await asyncio.sleep(0)
+    throttle._gate._driver.batcher().flush()
+    return await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@pytest.mark.parametrize(("margin", "oldest"), [(None, 0.25), (0, 0.01)])
+async def test_a_permit_that_aged_behind_slow_callers_is_taken_afresh(
+    share, clock, monkeypatch, margin, oldest
+):
+    throttle, ages = share("99/4s", margin=margin), []
 
     async def hog():
         async with throttle.permit() as permit:
-            left.append(permit.good_for())
+            ages.append(clock.now() - permit.asked_at / 1e6)
+            throttle._gate._driver.batcher().flush()
             clock.advance(0.1)
 
-    await asyncio.gather(*await at_once(throttle, monkeypatch, [hog() for _ in range(12)]))
-    assert min(left) >= 0.5
+    await in_one_trip(throttle, monkeypatch, [hog() for _ in range(12)])
+    assert len(ages) == 12
+    assert max(ages) <= oldest
+
+
+async def test_callers_share_their_trips_to_a_store_that_is_far_away(share, clock, monkeypatch):
+    throttle, served = share("99/4s"), []
+    trips = trips_of(throttle, monkeypatch, lambda: clock.advance(0.3))
+    await in_one_trip(throttle, monkeypatch, [serve(throttle, served, n) for n in range(20)])
+    assert len(served) == sum(trips) == 20
+
+
+@pytest.mark.parametrize(
+    "shrink",
+    [
+        lambda throttle, _: throttle.pause(60),
+        lambda throttle, _: throttle.pause(60, ""),
+        lambda throttle, _: throttle.observe(429, {"Retry-After": "60"}),
+        lambda throttle, _: throttle.set_limits("1/minute"),
+        lambda _, permit: permit.settle(9),
+    ],
+    ids=["pause", "pause of its key", "reply", "lower limit", "debt"],
+)
+async def test_those_who_asked_early_do_not_go_once_the_room_is_gone(share, monkeypatch, shrink):
+    throttle = share("9/minute")
+
+    async def call():
+        async with throttle.permit(wait=5) as permit:
+            shrink(throttle, permit)
+
+    first, *rest = await in_one_trip(throttle, monkeypatch, [call() for _ in range(5)])
+    assert (first, *map(type, rest)) == (None, *[Throttled] * 4)
+
+
+async def test_an_urgent_call_is_not_refused_for_what_others_asked_for_early(share, monkeypatch):
+    throttle, served = share(overall="4/minute"), []
+    calls = [serve(throttle, served, n, wait=5) for n in range(4)]
+    calls.append(serve(throttle, served, 4, wait=5, priority=1))
+    await in_one_trip(throttle, monkeypatch, calls)
+    assert len(served) == 4
+    assert (4, 0) in served
+
+
+async def test_a_costly_call_is_not_refused_for_what_those_behind_it_give_back(
+    share, clock, monkeypatch
+):
+    throttle, served = share("7/10s"), []
+    assert throttle.allow(cost=2)
+    clock.advance(9)
+    calls = [serve(throttle, served, n, cost=cost, wait=3) for n, cost in enumerate([1, 5, 4])]
+    await in_one_trip(throttle, monkeypatch, calls)
+    assert served == [(0, 9), (1, 10)]
+
+
+@pytest.mark.parametrize("room", [9, 2])
+async def test_a_short_wait_behind_callers_on_their_way_to_the_store_gets_what_room_there_is(
+    share, monkeypatch, room
+):
+    monkeypatch.setattr("sluicegate._core.lines.Line.streak", 2)
+    monkeypatch.setattr("sluicegate._core.admission._GRACE", 60_000_000)
+    throttle, served = share(f"{room}/minute", clock=None), []
+    await in_one_trip(
+        throttle, monkeypatch, [serve(throttle, served, n, wait=1e-6) for n in range(6)]
+    )
+    assert len(served) == min(room, 6)
+
+
+async def test_a_store_that_fails_after_the_wait_is_over_is_not_asked_again(
+    share, clock, monkeypatch
+):
+    def fail():
+        clock.advance(2)
+        raise StoreUnavailable("down")
+
+    throttle = share("9/s")
+    trips = trips_of(throttle, monkeypatch, fail)
+    calls = [serve(throttle, [], n, wait=1) for n in range(5)]
+    ends = await in_one_trip(throttle, monkeypatch, calls)
+    assert [*map(type, ends)] == [StoreUnavailable] * 5
+    assert sum(trips) <= 5
 
 
 def test_a_thread_that_found_no_line_keeps_its_turn_while_it_asks(share, clock, monkeypatch):

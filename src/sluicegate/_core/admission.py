@@ -24,7 +24,9 @@ _RETRY_STORE = SECOND // 4
 # How long a store may take to answer once a call's `wait` is over, and the least that it is given.
 _GRACE = 9 * SECOND // 10
 _LEAST_PATIENCE = SECOND // 10
-_EARLY_SHARE = 4  # of its margin, which a call may lose by asking before its turn
+# How long a call that asked before its turn may keep the answer: a share of its margin, if any.
+_EARLY_SHARE = 4
+_EARLY_WITHOUT_MARGIN = SECOND // 100
 _GLANCE = 1.0
 _GLANCES_PER_SECOND = 100
 
@@ -85,9 +87,13 @@ class Admission:
         self, deadline: int | None, ops: Sequence[Op], in_company: bool = False
     ) -> Sequence[Op] | Hurried:
         """The step for a caller who may not wait for a store that hangs, or must keep its order."""
+        patience = self._patience(deadline)
+        return Hurried(ops, patience) if patience or in_company else ops
+
+    def _patience(self, deadline: int | None) -> int | None:
         if deadline is None or not self._shared or self._clock.fake:
-            return Hurried(ops, None) if in_company else ops
-        return Hurried(ops, max(deadline + _GRACE - self._clock.monotonic(), _LEAST_PATIENCE))
+            return None
+        return max(deadline + _GRACE - self._clock.monotonic(), _LEAST_PATIENCE)
 
     def try_now(self, call: Call, terms: Terms, amounts: Amounts) -> bool:
         """Ask a shared store, for a thread that finds no line and will wait however long it takes.
@@ -116,7 +122,7 @@ class Admission:
         """Give the call its ticket back, if that is with the returns that are yet to be told."""
         if call.posted and not call.ticket:
             with suppress(StoreUnavailable):
-                yield self._by(deadline, (), True)
+                yield Hurried((), self._patience(deadline))
 
     def take(
         self, calls: Sequence[Call], ask_for: AskFor, deadline: int | None = None
@@ -163,6 +169,10 @@ class Admission:
                 if not call.ticket:
                     self.release(call)
 
+    def take_one(self, call: Call, ask_for: AskFor, deadline: int) -> Steps[None]:
+        if refusal := (yield from self.take([call], ask_for, deadline))[0]:
+            raise refusal
+
     def wait(self, call: Call, ask_for: AskFor, awaited: bool) -> Steps[None]:
         """Wait for a turn, then for room. One that was admitted before gives that back first."""
         clock, lines = self._clock, self.lines
@@ -171,7 +181,7 @@ class Admission:
         returning = call.stage != ASKING
         in_flight = returning or bool(self.places and self.places.borrow(call))
         waiter, call.ticket = Waiter(clock, awaited, call, in_flight), None
-        began, glances = clock.monotonic(), 0
+        began, glances, sure_by = clock.monotonic(), 0, deadline or 0
         looked = warned = slept = False
         may_ask_early = asks_early = self._shared and not (self.keeper or in_flight)
         cause: Cause
@@ -182,7 +192,7 @@ class Admission:
                 waiter.woken = waiter.giving_up = False
                 waiter.glance = None
                 ask, now, refusal = ask_for(call), clock.monotonic(), None
-                waiter.terms = ask.terms
+                waiter.terms, given_back = ask.terms, lines.given_back
                 try:
                     acquire = partial(self.acquire, call, ask.terms)
                     if lines.turn(waiter, acquire, partial(self._key_is_full, ask)):
@@ -201,6 +211,9 @@ class Admission:
                             deadlocks.check_loop(lines, self.places, waiter, ask.terms)
                         if self.places and glances:
                             deadlocks.check_places(lines, self.places, waiter, glances)
+                        if deadline is not None and now >= deadline and not in_flight:
+                            # As with `wait=0`: those ahead may be only on their way to the store.
+                            return (yield from self.take_one(call, ask_for, deadline))
                         if deadline is not None and (not looked or now >= deadline):
                             looked = True
                             yield from self._look(ask, now, deadline)
@@ -208,6 +221,14 @@ class Admission:
                         waiter.until, waiter.giving_up = deadline, True
                         # An interrupt can cut short whoever would have woken it.
                         waiter.glance = _GLANCE * max(1, lines.count / _GLANCES_PER_SECOND)
+                except Throttled as no:
+                    # What others have asked for early may be all that is in its way.
+                    key = None if no.limit in ask.terms.overall.limits else call.key
+                    sure_by = min(sure_by, (now := clock.monotonic()) + _GRACE)
+                    if now >= sure_by or not lines.may_get_back(key, given_back):
+                        raise
+                    looked = may_ask_early = False
+                    continue
                 except StoreUnavailable as error:
                     if deadline is not None and clock.monotonic() >= deadline:
                         raise
@@ -271,31 +292,38 @@ class Admission:
 
     def _ask_early(self, waiter: Waiter, call: Call, ask: Ask, deadline: int | None) -> Steps[bool]:
         """Admit the call in its turn, unless it or anyone ahead of it turns out to have to wait."""
-        asked_at, ticket = self._clock.monotonic(), None
+        clock, margin, ticket = self._clock, ask.terms.margin, None
+        asked_at = good_until = clock.monotonic()
+
+        def on_answer() -> None:
+            nonlocal good_until
+            good_until = clock.monotonic() + (margin // _EARLY_SHARE or _EARLY_WITHOUT_MARGIN)
+            good_until = min(good_until, asked_at + margin) if margin else good_until
+
         try:
-            with suppress(StoreUnavailable):
-                ticket = (yield self._by(deadline, [ask], True))[0].ticket
+            ticket = (yield Hurried([ask], self._patience(deadline), on_answer))[0].ticket
             waiter.until, waiter.giving_up, waiter.glance = deadline, True, _GLANCE
-            oldest = ask.terms.margin // _EARLY_SHARE
-            while ticket and not 0 < oldest < self._clock.monotonic() - asked_at:
+            while ticket and clock.monotonic() <= good_until:
                 waiter.woken = False
                 if self.lines.may_go(waiter):
                     call.terms, call.ticket, call.asked_at = ask.terms, ticket, asked_at
-                    self._clock.busy(call)
+                    clock.busy(call)
                     return True
                 if not waiter.asking:
                     break
                 yield waiter
                 if not waiter.woken:
                     break
-            return False
+        except StoreUnavailable:
+            if deadline is not None and clock.monotonic() >= deadline:
+                raise
         finally:
-            self.lines.asked(waiter, call.ticket is not None)
+            if ticket and not call.ticket:  # first, so that it is ahead of whoever asks again
+                self.driver.post([give_back(ask.key, ask.terms, ticket, ask.source)])
+            self.lines.asked(waiter, bool(call.ticket), bool(ticket and not call.ticket))
             if not call.ticket:
-                self.driver.post(
-                    [give_back(ask.key, ask.terms, ticket, ask.source)] if ticket else []
-                )
                 self.release(call)
+        return False
 
     def _key_is_full(self, ask: Ask) -> bool:
         return bool(self.places and self.places.count(ask.key)[0] >= ask.terms.most_at_once[0])

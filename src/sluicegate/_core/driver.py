@@ -21,12 +21,15 @@ from .lines import Waiter
 from .returns import Returns
 from .store_batcher import StoreBatcher, Trip
 
+OnAnswer = Callable[[], object] | None
+
 
 class Hurried(NamedTuple):
     """Ops that go with those of other threads, and are awaited for only so many microseconds."""
 
     ops: Sequence[Op]
     patience: int | None
+    on_answer: OnAnswer = None  # called at once, however late the caller gets to run
 
 
 T = TypeVar("T")
@@ -100,11 +103,13 @@ class Driver:
             self._store.apply(ops)
             tell()
 
-    async def apply(self, ops: Sequence[Op], patience: int | None = None) -> list[Answer]:
+    async def apply(
+        self, ops: Sequence[Op], patience: int | None = None, on_answer: OnAnswer = None
+    ) -> list[Answer]:
         if not self._store.shared:
             return self._store.apply(ops)
         alarm = Alarm(_REAL_CLOCK, running_loop())
-        trip = self._trip(ops, alarm, patience)
+        trip = self._trip(ops, alarm, patience, on_answer)
         try:
             self.batcher().send(trip)
             await alarm.sleep_async()
@@ -126,9 +131,11 @@ class Driver:
             batcher.stop()
         self._store.close()
 
-    def _apply_in_time(self, ops: Sequence[Op], patience: int | None) -> list[Answer]:
+    def _apply_in_time(
+        self, ops: Sequence[Op], patience: int | None, on_answer: OnAnswer
+    ) -> list[Answer]:
         """On another thread, since a disk, a lock or a name server cannot be told to hurry."""
-        trip = self._trip(ops, alarm := Alarm(_REAL_CLOCK, None), patience)
+        trip = self._trip(ops, alarm := Alarm(_REAL_CLOCK, None), patience, on_answer)
         try:
             self.batcher().send(trip)
             alarm.sleep()
@@ -138,10 +145,20 @@ class Driver:
             self._undo(trip)
             raise
 
-    def _trip(self, ops: Sequence[Op], alarm: Alarm, patience: int | None) -> Trip:
+    def _trip(
+        self, ops: Sequence[Op], alarm: Alarm, patience: int | None, on_answer: OnAnswer
+    ) -> Trip:
+        def on_end(trip: Trip) -> None:
+            if trip.abandoned:
+                self._undo(trip)
+                return
+            if on_answer:
+                on_answer()
+            alarm.wake()
+
         if patience is not None:
             alarm.until = _REAL_CLOCK.monotonic() + patience
-        return Trip(ops, lambda end: self._undo(end) if end.abandoned else alarm.wake())
+        return Trip(ops, on_end)
 
     def _undo(self, trip: Trip) -> None:
         """Give back what was granted to a caller who has left. Either side may find that out."""

@@ -50,6 +50,7 @@ class Feedback:
         elif ops:
             yield ops
         if seconds:
+            self._lines.call_off(key)
             self._reporter.paused(key, seconds, by_reply=True)
         return seconds
 

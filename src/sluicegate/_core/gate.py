@@ -161,20 +161,17 @@ class Gate:
                 self._admission.release(call)
         return self.admit(call, awaited, HELD)
 
-    def admit(self, call: Call, awaited: bool, stage: int, patience: int = 0) -> Steps[None]:
+    def admit(self, call: Call, awaited: bool, stage: int) -> Steps[None]:
         """Wait as long as the call may, and leave it at `stage`.
 
         Whoever asks for a TAKEN call may yet ask again, so it is theirs to report a refusal.
-        A call that will not wait for room still gives a slow store `patience` microseconds.
         """
         call.stage = ASKING
         try:
             if call.wait != 0:
                 yield from self._admission.wait(call, self._ask_for, awaited)
             else:
-                by = self.clock.monotonic() + patience
-                if refusal := (yield from self._admission.take([call], self._ask_for, by))[0]:
-                    raise refusal
+                yield from self._admission.take_one(call, self._ask_for, self.clock.monotonic())
             self.reporter.admitted()
         except Throttled as refusal:
             if stage == HELD:
@@ -255,6 +252,7 @@ class Gate:
         """Record what the call cost more than it was charged, and refund what it cost less."""
         if debts := {name: n for name, n in differences.items() if n > 0}:
             yield [Ask(call.key, self.terms_of(call.key), debts, "owe")]
+            self._lines.call_off(call.key)
         if any(n < 0 for n in differences.values()):
             yield from self._admission.await_return(call, self._deadline(call))
         left = call.ticket[1] if call.ticket else {}
@@ -280,6 +278,7 @@ class Gate:
 
     def pause(self, seconds: float, key: str | None) -> Steps[None]:
         yield [Pause(None if key is None else check_key(key), micros(seconds, "seconds"))]
+        self._lines.call_off(key)
         self.reporter.paused(key, seconds, by_reply=False)
 
     def resume(self, key: str | None) -> Steps[None]:
@@ -310,6 +309,7 @@ class Gate:
                 self.key_terms[key] = self._terms_for(own, shared)
             else:
                 self.key_terms.pop(key, None)
+        self._lines.call_off(key)
         self._lines.wake_all(key)
 
     def url_for_a_copy(self) -> str:

@@ -4,7 +4,7 @@ A call that waits for a quota of its own source steps aside into a line with its
 
 A trip to a shared store takes time. So while a line's calls are being admitted, those near its head
 may ask *early*. They go in their turn all the same, and give back what they got if anyone ahead of
-them has to wait.
+them has to wait, or if the room shrinks meanwhile.
 """
 
 from __future__ import annotations
@@ -91,6 +91,8 @@ class Lines:
         self.shared = Line()
         self.count = 0
         self.turns = count(1)
+        self.given_back = 0  # a count of the early asks that were
+        self._early: set[Waiter] = set()
         self._lock = threading.RLock()
 
     def join(self, waiter: Waiter, stalled: bool) -> None:
@@ -108,6 +110,7 @@ class Lines:
     def leave(self, waiter: Waiter) -> None:
         """It may be done again, by anyone, if an interrupt has cut it short."""
         with self._lock:
+            self._early.discard(waiter)
             line = self.by_key.get(waiter.line, Line())
             index = line.find(waiter, waiter.turn)
             following = line[1][2] if index == 0 and len(line) > 1 else None
@@ -184,6 +187,7 @@ class Lines:
             before = line[index - 1][2]
             if not (before.asking and before.loop is waiter.loop and acquire()):
                 return False
+            self._early.add(waiter)
             self.ask(waiter)
             return True
 
@@ -202,14 +206,30 @@ class Lines:
                     return False
             return waiter.asking
 
-    def asked(self, waiter: Waiter, admitted: bool) -> None:
+    def asked(self, waiter: Waiter, admitted: bool, gave_back: bool = False) -> None:
         with self._lock:
+            self.given_back += gave_back
+            self._early.discard(waiter)
             for line, index in self._places_of(waiter):
                 if admitted:
                     line.streak = min(line.streak + 1, MOST_ASKING)
                 else:
                     line.streak, waiter.asking = 0, False
                     line.call_off(index + 1)
+
+    def call_off(self, key: str | None) -> None:
+        """There is less room for `key`, or for all, so those who asked early must ask again."""
+        with self._lock:
+            for waiter in list(self._early):
+                if key in (None, waiter.key) or (waiter.terms and waiter.terms.has_overall):
+                    waiter.asking = False
+                    waiter.wake()
+
+    def may_get_back(self, key: str | None, given_back: int) -> bool:
+        """Whether an answer that was asked for at `given_back` may count what is never used."""
+        with self._lock:
+            early = (waiter for waiter in list(self._early) if not waiter.gone())
+            return self.given_back != given_back or any(key in (None, w.key) for w in early)
 
     def refused(self, waiter: Waiter, overall: bool) -> None:
         """The store said no: to all keys (`overall`), or to this one, which then holds up none."""
