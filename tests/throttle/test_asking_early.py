@@ -108,7 +108,7 @@ async def test_a_permit_that_aged_behind_slow_callers_is_taken_afresh(
 
 async def test_callers_share_their_trips_to_a_store_that_is_far_away(share, clock, monkeypatch):
     throttle, served = share("99/4s"), []
-    trips = trips_of(throttle, monkeypatch, lambda: clock.advance(0.3))
+    trips = trips_of(throttle, monkeypatch, lambda: clock.now() or clock.advance(0.3))
     await in_one_trip(throttle, monkeypatch, [serve(throttle, served, n) for n in range(20)])
     assert len(served) == sum(trips) == 20
 
