@@ -183,6 +183,11 @@ class RequestPermit(WatchedPermit):
 
     request = True
 
+    async def enter_in_a_crowd(self) -> None:
+        """`__aenter__`, for callers to whom a shared trip matters more than their exact order."""
+        await self._gate.arun(self._gate.take_in_a_crowd(self))
+        await self.__aenter__()
+
     def keep_place(self) -> KeptPlace | None:
         """Call it inside `with`, to keep the place after that. None if there is none to keep."""
         places, holder = self._gate.places, self.holder

@@ -183,6 +183,20 @@ async def test_a_store_that_fails_after_the_wait_is_over_is_not_asked_again(
     assert sum(trips) <= 5
 
 
+async def test_a_proxys_callers_share_their_trips_under_a_limit_at_once(share, monkeypatch):
+    throttle = share("99/s", "50 at once")
+    permits, trips = (
+        [throttle._request_permit("", 1, 5) for _ in range(20)],
+        trips_of(throttle, monkeypatch),
+    )
+    await in_one_trip(throttle, monkeypatch, [permit.enter_in_a_crowd() for permit in permits])
+    assert sum(trips) == 20
+    assert len(trips) <= 2
+    assert [limit.remaining for limit in throttle.status().limits] == [79, 30]
+    for permit in permits:
+        await permit.arelease()
+
+
 def test_a_thread_that_found_no_line_keeps_its_turn_while_it_asks(share, clock, monkeypatch):
     throttle, asking = share("1/10s"), threading.Event()
     admit = throttle._gate._store.admit

@@ -183,6 +183,14 @@ class Gate:
                 self._inside = None
                 self._admission.release(call)
 
+    def take_in_a_crowd(self, call: Call) -> Steps[None]:
+        """Ask before joining the line, under limits that keep its callers from asking early."""
+        if self._admission.keeper and call.wait:
+            call.owner, deadline = current_owner(True), self.clock.monotonic() + call.wait
+            with suppress(Throttled):
+                yield from self._admission.take_one(call, self._ask_for, deadline)
+                self.reporter.admitted()
+
     def adopt(self, call: Call, awaited: bool) -> None:
         """Make an admitted call that of this thread or task."""
         if self.places:
