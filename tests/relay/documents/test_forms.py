@@ -68,3 +68,11 @@ def test_a_multipart_form_is_read_as_the_email_package_reads_it():
 def test_a_field_with_endless_headers_is_refused():
     with pytest.raises(Refusal, match="65,536 bytes of headers"):
         forms.parse_form(b"--a.b\n" + b"a: b\n" * 20_000 + b"\nx\n--a.b--", MULTIPART)
+
+
+def test_only_a_form_s_own_boundary_counts_as_a_field():
+    field = b'--a.b\nContent-Disposition: form-data; name="f"\n\n%b\n'
+    text = "-- a comment\n" * 20_000
+    assert forms.parse_form(field % text.encode() + b"--a.b--", MULTIPART)[0] == {"f": text}
+    with pytest.raises(Refusal, match="more than 10,000 fields"):
+        forms.parse_form(field % b"x" * 10_001 + b"--a.b--", MULTIPART)

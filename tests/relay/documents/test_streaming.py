@@ -192,6 +192,26 @@ def test_a_template_reads_the_same_from_a_projection():
     assert len(results) > ROUNDS // 2
 
 
+@pytest.mark.slow
+def test_a_template_reads_the_same_from_records():
+    chance, results = random.Random(1), set()
+    fields = ["a", "b", "*", ".", "@n", "g:a", "text()", ".//b", "*[last()]", "node()", "name()"]
+    fields += ["..", "../@n", "../b", "../../c", "/a/@n", "following-sibling::*", "lang('en')"]
+    loop = '#foreach($n in $xpath("{}"))($n #set($f = $n.xpath("{}"))$!f $!f.xpath("{}") '
+    loop += '$!f[1].xpath("{}").xpath("{}"))#end'
+    for _ in range(8 * ROUNDS):
+        paths = [chance.choice(["//a", "//b", "*", "//g:a", "//c/.."])]
+        paths += chance.choices([*fields, any_path(chance, 1)], k=4)
+        template = Template(loop.format(*paths), {"bound": "urn:g"})
+        plain, large = both_ways(template, document(chance).encode(), chance, rendered)
+        if "of memory" in str(large):
+            assert re.search(r"node\(|comment\(|//(\.|[\w-]+::)", " ".join(paths))
+        else:
+            assert large == plain, paths
+            results.add(plain)
+    assert len(results) > 4 * ROUNDS
+
+
 def export(count, filler="<x/>y" * 30):
     items = "".join(f'<item n="{n}"><price>{n % 3}</price>{filler}</item>' for n in range(count))
     return f'<shop kind="a"><head><least>2</least></head>{items}</shop>'.encode()
@@ -211,6 +231,7 @@ def little_room(monkeypatch):
         ("//item[../@kind = 'a'][@n < 2]", [0, 1]),
         ("//item[@n < 6][price = /shop/head/least]", [2, 5]),
         ("//price[. = 2][../@n < 6]/..", [2, 5]),
+        ("//item[price > .5][position() < 3]", [1, 2]),
         ("//*[local-name() = 'item'][2] | /*/*[4]", [1, 2]),
         ("//item[@n = 7]/following-sibling::item[1]", [8]),
     ],
@@ -227,6 +248,40 @@ def test_a_split_goes_on_from_a_projection_when_an_element_outgrows_the_room(lit
     )
     parts = outcome(splitter(xpath="//a/b[1]"), body)
     assert [part for part, _ in parts] == [b"<b>1</b>", b"<b>2</b>"]
+
+
+FIELDS = [f"field{number}" for number in range(10)]
+
+
+def catalogue(groups, products):
+    fields = "".join(f"<{name}>{{0}}</{name}>" for name in FIELDS)
+    inside = "".join(f"<product>{fields.format(n)}</product>" for n in range(products))
+    return b"<shop>%b</shop>" % (f'<group id="g">{inside}</group>'.encode() * groups)
+
+
+@pytest.mark.parametrize(
+    "loops",
+    [
+        "#foreach($p in $xpath('//product')){}#end",
+        "#foreach($g in $xpath('group'))#foreach($p in $g.xpath('product')){}#end#end",
+    ],
+)
+@pytest.mark.slow
+def test_a_loop_can_read_every_field_of_an_export_that_could_not_be_built(little_room, loops):
+    line = "$p.xpath('../@id')" + "".join(f" $p.xpath('{name}')" for name in FIELDS)
+    body = catalogue(20, 200)
+    assert not large_xml.fits(body, room.room_for(len(body)))
+    lines = rendered(Template(loops.format(f"{line}\n")), body).splitlines()
+    assert lines == ["g" + f" {n}" * 10 for n in range(200)] * 20
+
+
+def test_a_record_too_large_to_build_is_read_from_a_projection(little_room):
+    assert rendered(Template("$xpath('/shop').xpath('item[last()]/@n')"), export(2000)) == "1999"
+
+
+def test_a_template_can_change_an_export_of_short_numbers(little_room):
+    body = json.dumps([dict.fromkeys(FIELDS, 1.5)] * 3000, separators=(",", ":")).encode()
+    assert rendered(Template("#set($json[0].a = 2)$json[0].a $json[1].field0"), body) == "2 1.5"
 
 
 def test_templates_that_read_different_things_each_get_their_own_projection(little_room):

@@ -81,8 +81,6 @@ def _unquoted(text: str, codec: str) -> str:
 def _multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | None]]:
     """The `email` package reads only the headers, since it takes 80 bytes for each line."""
     deadline.end_trial()
-    if max(body.count(b"\n--"), body.count(b"\r--")) > MAX_FIELDS:
-        raise Refusal(422, _TOO_MANY)
     for start, end in _spans(body, content_type):
         head = _HEADERS.match(body, start, end)
         assert head
@@ -113,6 +111,8 @@ def _spans(body: bytes, content_type: str) -> list[tuple[int, int]]:
         end = found.start()
         if start is not None:
             spans.append((start, max(end - 1 - body.endswith(b"\r\n", 0, end), start)))
+        if len(spans) > MAX_FIELDS:
+            raise Refusal(422, _TOO_MANY)
         if found[1]:
             if spans:
                 return spans

@@ -14,7 +14,7 @@ from .xml import Element
 _NAME = r"[^\W\d][\w.\-]*"
 _TOKEN = re.compile(
     rf"""(?P<name>{_NAME}(?::(?:{_NAME}|\*))?)(?P<call>(?=\s*(?:\(|::)))?"""
-    r"""|"[^"]*"|'[^']*'|\d+\.?\d*|::|//|\.\.|\S"""
+    r"""|"[^"]*"|'[^']*'|\d+\.?\d*|\.\d+|::|//|\.\.|\S"""
 )
 NODE_TYPES = ("text", "node", "comment", "processing-instruction")
 _DOWN_BY_NAME = re.compile(rf"/?(?:{_NAME}(?::{_NAME})?/)*+@?{_NAME}(?::{_NAME})?")

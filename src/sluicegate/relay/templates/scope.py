@@ -13,6 +13,7 @@ from ..documents.json import Document, quote
 from ..documents.large.json import is_in_runs
 from ..documents.large.json_room import read_within
 from ..documents.large.projection import Projection
+from ..documents.large.records import Records
 from ..documents.large.room import room_for
 from ..documents.large.xml import check_form, fits
 from ..documents.xml import Element, checked_utf8, decode_document, parse_utf8
@@ -59,6 +60,7 @@ class Scope(Document):
         "left_out",
         "max_body",
         "part",
+        "records",
         "roots",
     )
 
@@ -71,6 +73,7 @@ class Scope(Document):
         self._text: str | None = None
         self._json = self._form = ABSENT
         self._xml: Element | None = None
+        self.records: Records | None = None  # if `_xml` has only what is around them
         self.left_out: Sequence[str] = ()  # the uploaded files that `$form` lacks
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Scope":
@@ -114,17 +117,20 @@ class Scope(Document):
         self.in_runs |= is_in_runs(value)
         return value
 
-    def xml(self, projection: Projection) -> Element:
+    def xml(self, projection: Projection, by_records: bool = False) -> Element:
         """The whole document, or this projection of one that is too large."""
-        if self._xml is None or self._projection not in (None, projection):
-            self._xml = None
+        wanted = projection.around_records if by_records else projection
+        if self._xml is None or self._projection not in (None, wanted):
+            self._xml = self.records = None
             body = self.part.body or b""
             data = checked_utf8(self._text or decode_document(body, self.part.content_type))
             if fits(data, room := room_for(len(data), self.max_body)):
                 self._xml = parse_utf8(data)
             else:
                 check_form(data, room)
-                self._xml, self._projection = projection.build(data, room)[0], projection
+                self.records = None if wanted is projection else Records(wanted, data, room)
+                self._xml = (self.records or projection.build(data, room)).root
+                self._projection = wanted
         return self._xml
 
     def as_json(self) -> str:

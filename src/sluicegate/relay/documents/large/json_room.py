@@ -6,7 +6,7 @@ from typing import Any
 from ..json import Number, parse_json
 from . import json
 from .json import LISTS, is_in_runs, read_json
-from .room import no_room, room_for
+from .room import no_room, room_for, room_for_values
 
 _SIGN_BYTES = {",": 112, ":": 80, "{": 128, "[": 80}  # at most, for each
 
@@ -20,11 +20,11 @@ def check_json(text: str, what: str, first_line: int = 1) -> None:
 
 def read_within(text: str, what: str, max_body: int, changeable: bool) -> Any:
     """Ordinary lists and dicts if there is room for them. Only those are `changeable`."""
-    if len(text) <= json.LARGE or _fits(text, room := room_for(len(text), max_body)):
+    if len(text) <= json.LARGE or _fits(text, room_for(len(text), max_body)):
         return parse_json(text, what)
     if not changeable:
         return read_json(text, what)
-    spent = 0
+    room, spent = room_for_values(len(text), max_body), 0
 
     def built(value: Any) -> Any:
         nonlocal spent

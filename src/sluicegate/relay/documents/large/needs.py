@@ -35,7 +35,7 @@ class Needs:
         self.parents: set[Route] = set()  # elements whose every child is needed, text included
         self.values: set[Route] = set()  # elements of whose content only the text is needed
         self.attributes: set[str] = set()  # local names, or *
-        self.found: set[Route] = set()  # elements that a path gives, and whose text is not read
+        self.found: set[Route] = set()  # elements that a path gives
 
     def add(self, source: str, start: Route, reads_result: bool) -> None:
         """Takes a valid XPath. Raises Unknown."""
@@ -44,8 +44,7 @@ class Needs:
         reader.expect("")
         if reads_result:
             self.read(found)
-        else:
-            self.found.update(route for route in found if route and _may_have_children(route))
+        self.found.update(route for route in found if route and _may_have_children(route))
 
     def read(self, routes: Iterable[Route]) -> None:
         self.values.update(route or ROOT for route in routes if _may_have_children(route))
@@ -130,7 +129,7 @@ class _Reader:
         return operands[0] if len(operands) == 1 else set()
 
     def _path(self, context: set[Route]) -> set[Route]:
-        if self._next[:1] in ('"', "'") or self._next[:1].isdigit():
+        if self._next[:1] in ('"', "'") or self._next.lstrip(".")[:1].isdigit():
             self._take()
             return set()
         if self._skip("("):

@@ -3,10 +3,10 @@
 import io
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress, count
-from typing import Any
+from typing import Any, NamedTuple
 
 from lxml import etree
 
@@ -14,10 +14,25 @@ from ...refusal import Refusal
 from ..xml import Element, parse_utf8
 from ..xpath import XPath, string_value
 from .needs import ANY, ROOT, Needs, Route, Unknown
+from .reach import levels_up
 from .room import no_room
 from .xml import Stretch, stretches, tree_bytes, with_tags
 
 _BY_NAME = re.compile(r"//[^/\[*]+")
+
+
+class Projected(NamedTuple):
+    root: Element
+    size: int  # in memory
+    tags: Sequence[str]  # those that the elements which the paths find may have
+    numbers: Sequence[int]  # of each element with such a tag, among all that the document has
+
+    def finder(self, found: Iterable[Element]) -> Callable[[Stretch], Iterable[Element]]:
+        """Picks the same elements from each stretch of the document in turn."""
+        tags, numbering = self.tags, count()
+        chosen = map(set(found).__contains__, with_tags(self.root, tags))
+        wanted = set(compress(self.numbers, chosen))
+        return lambda new: compress(new.new_elements(tags), map(wanted.__contains__, numbering))
 
 
 class Projection:
@@ -37,17 +52,21 @@ class Projection:
         self._paths = [*((path, ROOT) for path in paths), *((path, ANY) for path in inner)]
         self._reads_results = reads_results
 
-    def build(self, data: bytes, room: int) -> tuple[Element, Sequence[int]]:
-        """The root, and a number for each of its elements that has one of the `tags`.
+    @cached_property
+    def around_records(self) -> "Projection":
+        """The same, but for none of the `inner` paths that stay inside their element."""
+        lesser = Projection(self._namespaces, (), (), self._reads_results)
+        lesser._paths = [(p, start) for p, start in self._paths if start == ROOT or levels_up(p)]
+        return self if lesser._paths == self._paths else lesser
 
-        The numbers count all such elements in `data`, which must have passed `check_form`.
-        """
+    def build(self, data: bytes, room: int) -> Projected:
+        """`data` must have passed `check_form`."""
         if not self._pruner:
             raise self._no_room(room)
         out, numbers = io.BytesIO(), array("i")
         seen = spent = 0
         for stretch in stretches(data):
-            elements = list(stretch.new_elements(self.tags))
+            elements = list(stretch.new_elements(self._pruner.tags))
             kept, with_text = self._pruner.choose(stretch)
             numbers.extend(compress(count(seen), map(kept.__contains__, elements)))
             seen += len(elements)
@@ -56,12 +75,7 @@ class Projection:
             out.write(text := stretch.new_text(stretch.root))
             if (spent := spent + tree_bytes(text)) > room:
                 raise self._no_room(room)
-        return parse_utf8(out.getvalue()), numbers
-
-    @property
-    def tags(self) -> Sequence[str]:
-        """Those that the elements which the paths find may have, unless `reads_results`."""
-        return self._pruner.tags if self._pruner else ()
+        return Projected(parse_utf8(out.getvalue()), spent, self._pruner.tags, numbers)
 
     @cached_property
     def _pruner(self) -> "_Pruner | None":

@@ -1,7 +1,10 @@
 """How much of a document an XPath must see at once."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import pairwise
 
 from lxml import etree
 
@@ -17,6 +20,25 @@ _STREAMS = re.compile(
     rf"|(\.?(?:[/=]nA*)*[/=]nA*)(?:C[AC]*{_REST}|[/=]t[ACP]*|(?=[/=]@?nA*[CP]){_REST})"
 )
 _OF_THE_START_TAG = {"name", "local-name", "namespace-uri", "true", "false"}
+_DOWNWARD = {"self", "attribute", "child", "descendant", "descendant-or-self"}
+_ONE_UP = {"parent", "following-sibling", "preceding-sibling"}
+
+
+@lru_cache(maxsize=1024)
+def levels_up(source: str) -> float:
+    """At most how many ancestors of the element that it starts at a path needs."""
+    levels = 0
+    marked = [*((token[0], starts) for token, starts in tokens(source)), ("", False)]
+    for (text, starts), (after, _) in pairwise(marked):
+        if text == ".." or (after == "::" and text in _ONE_UP):
+            levels += 1
+        elif (
+            (after == "::" and text not in _DOWNWARD)
+            or (after == "(" and text in ("id", "lang"))
+            or (starts and text in ("/", "//"))
+        ):
+            return math.inf
+    return levels
 
 
 def needed_whole(source: str, namespaces: Mapping[str, str]) -> list[str] | None:

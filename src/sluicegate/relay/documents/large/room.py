@@ -11,6 +11,11 @@ def room_for(size: int, max_body: int = 0) -> int:
     return max(TIMES_THE_SIZE * size, max_body, LEAST)
 
 
+def room_for_values(size: int, max_body: int) -> int:
+    """For JSON that a template changes or collects. Records of short numbers take ten times."""
+    return room_for(2 * size, max_body)
+
+
 def no_room(cause: str, room: int, way_out: str) -> Refusal:
     return Refusal(
         422,

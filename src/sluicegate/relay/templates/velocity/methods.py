@@ -9,7 +9,7 @@ import regex
 from ...documents.json import dump_json
 from ...documents.large.json import LISTS, MAPS, listed
 from ...documents.large.json_room import bytes_of
-from ...documents.large.room import no_room, room_for
+from ...documents.large.room import no_room, room_for_values
 from ...documents.xml import Element
 from ...documents.xpath import XPath, is_element
 from ...refusal import Refusal
@@ -50,7 +50,7 @@ def before_change(run: Run, target: Any, added: Iterable[Any]) -> None:
         return
     if not isinstance(target, OwnList | OwnMap):
         raise MustBeBuilt
-    room = room_for(len(run.scope.part.body or b""), run.scope.max_body)
+    room = room_for_values(len(run.scope.part.body or b""), run.scope.max_body)
     for value in added:
         run.kept += bytes_of(value) if type(value) in (list, dict) else 0
         if run.kept > room:
@@ -96,13 +96,15 @@ def find(run: Run, node: Element, path: XPath) -> Any:
 
 def _find_in_body(run: Run, path: XPath) -> Any:
     if path not in run.found and run.scope.part.body:
-        run.found[path] = find(run, run.scope.xml(run.projection), path)
+        run.found[path] = find(run, run.scope.xml(run.projection, run.by_records), path)
     return run.found.get(path, ABSENT)
 
 
 def _find_below(run: Run, selection: Selection, path: XPath) -> Any:
-    node = selection.nodes[0]
-    return find(run, node, path) if is_element(node) else ABSENT
+    if not is_element(node := selection.nodes[0]):
+        return ABSENT
+    records = run.scope.records
+    return find(run, records.start_for(path, node) if records else node, path)
 
 
 def _search(run: Run, search: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -18,6 +18,7 @@ MAX_CALL_DEPTH = 20
 
 class Run:
     __slots__ = (
+        "by_records",
         "characters",
         "depth",
         "found",
@@ -31,10 +32,12 @@ class Run:
         "variables",
     )
 
-    def __init__(self, scope: Scope, out: Escaper, projection: Projection) -> None:
+    def __init__(
+        self, scope: Scope, out: Escaper, projection: Projection, by_records: bool
+    ) -> None:
         self.scope = scope
         self.out = out
-        self.projection = projection
+        self.projection, self.by_records = projection, by_records
         self.variables: dict[str, Any] = {}
         self.found: dict[object, Any] = {}
         self.depth = self.kept = 0
