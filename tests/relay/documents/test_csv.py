@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -65,6 +66,7 @@ def test_an_encoding_can_be_named_by_the_sender_or_by_the_flow():
         ("a,b\n1,\n2,", [{"a": "1", "b": ""}, {"a": "2", "b": ""}]),
         ("2029,2030\n1,2", [{"2029": "1", "2030": "2"}]),
         ('size,b\n5" nail, x ', [{"size": '5" nail', "b": " x "}]),
+        ('id,css\n1,"a {\nb;\nc;\nd;\n}"', [{"id": "1", "css": "a {\nb;\nc;\nd;\n}"}]),
         ("a,b\n1," + "x" * 200_000, [{"a": "1", "b": "x" * 200_000}]),
     ],
     ids=lambda value: repr(value)[:20],
@@ -131,6 +133,43 @@ def test_any_table_is_read_rightly_or_refused_and_never_misread(table, delimiter
     except Refusal as refusal:
         found = "delimiter" in refusal.detail and expected
     assert found == expected
+
+
+def saved_sheet(chance, delimiter):
+    """A file with some of what spreadsheets add, and the rows that it holds."""
+    names = [f"name {number}" for number in range(chance.choice([3, 3, 9, 70]))]
+    values = ["", "", "1", "007", "1,5", " é ", 'a "b"', "a;b", "two\nlines", "a\tb|c"]
+    count = chance.choice([2, 5, 5, 210]) if len(names) < 70 else 3  # 210 is past the sample
+    table = [[*chance.choices(values, k=len(names) - 1), str(n)] for n in range(count)]
+    grid = [names, *table]
+    for extra in chance.sample([[], [""] * len(names), names], chance.randrange(3)):
+        grid.insert(chance.randint(2, len(grid)), extra)
+    padding = [""] * (len(names) - 1) * chance.randrange(2)
+    above = [[], [["Prices", *padding]], [["By:", "Jo", *padding[1:]], []]]
+    grid = [*chance.choice(above), *grid]
+    for at in chance.sample(range(len(names)), chance.randrange(3)):
+        grid = [row and [*row[:at], "", *row[at:]] for row in grid]
+    csv.writer(
+        text := io.StringIO(),
+        delimiter=delimiter,
+        quoting=chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    ).writerows(grid)
+    saved = text.getvalue().replace("\r\n", chance.choice(["\n", "\r\n", "\r"]))
+    expected = [dict(zip(names, row, strict=True)) for row in table]
+    return saved.encode(chance.choice(["utf-8", "utf-8-sig", "utf-16"])), expected
+
+
+@pytest.mark.slow
+def test_a_sheet_gives_its_rows_however_it_was_saved():
+    chance = random.Random(1)
+    for delimiter in ",;\t" * 50:
+        body, expected = saved_sheet(chance, delimiter)
+        assert rows(body) == expected
+
+
+def test_a_header_that_a_quote_above_it_takes_in_leaves_no_rows():
+    with pytest.raises(Refusal, match="found no parts"):
+        rows('Prices, "March\nid, name"', "{ header_row = 2 }")
 
 
 @pytest.mark.parametrize("content_type", ["text/csv", "text/plain", ""])

@@ -76,3 +76,11 @@ def test_only_a_form_s_own_boundary_counts_as_a_field():
     assert forms.parse_form(field % text.encode() + b"--a.b--", MULTIPART)[0] == {"f": text}
     with pytest.raises(Refusal, match="more than 10,000 fields"):
         forms.parse_form(field % b"x" * 10_001 + b"--a.b--", MULTIPART)
+
+
+@pytest.mark.parametrize("flaw", ["; a*", "; " + "(" * 5000], ids=["no value", "comments"])
+def test_a_header_that_cannot_be_read_is_refused(flaw):
+    form = "--a.b\nContent-Disposition: form-data; name=f{}\nContent-Type: text/csv{}\n\nx\n--a.b--"
+    for inner, outer in (((flaw, ""), ""), (("", flaw), ""), (("", ""), flaw)):
+        with pytest.raises(Refusal, match="malformed"):
+            forms.parse_form(form.format(*inner).encode(), MULTIPART + outer)

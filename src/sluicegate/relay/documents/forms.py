@@ -3,7 +3,7 @@
 import binascii
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from email.parser import BytesHeaderParser
 from email.policy import HTTP
 from urllib.parse import unquote_to_bytes
@@ -88,11 +88,13 @@ def _multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | None
             raise Refusal(
                 422, f"A field of the form has over {_LONGEST_HEADERS:,} bytes of headers."
             )
-        part = _headers(head[0])
-        name = part.get("Content-Disposition") and part["Content-Disposition"].params.get("name")
-        if name and part.get_content_maintype() not in ("multipart", "message"):
+        with _refusing("A field of the form has a header that is malformed. Correct it."):
+            part = _headers(head[0])
+            disposition, packing = part["Content-Disposition"], part["Content-Transfer-Encoding"]
+            name, kind = disposition and disposition.params.get("name"), part.get_content_maintype()
+        if name and kind not in ("multipart", "message"):
             content = body[head.end() : end]
-            if unpack := _UNPACK.get(part.get("Content-Transfer-Encoding", "").strip().lower()):
+            if unpack := _UNPACK.get((packing or "").strip().lower()):
                 with suppress(binascii.Error):
                     content = unpack(content)
             text = None
@@ -101,9 +103,19 @@ def _multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | None
             yield name, text
 
 
+@contextmanager
+def _refusing(why: str) -> Iterator[None]:
+    """The `email` package stumbles over some headers, where it should note a defect."""
+    try:
+        yield
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise Refusal(400, why) from None
+
+
 def _spans(body: bytes, content_type: str) -> list[tuple[int, int]]:
     """Where each field is, with its headers."""
-    boundary = _headers(f"Content-Type: {content_type}".encode()).get_boundary()
+    with _refusing("The form's Content-Type is malformed. Correct it."):
+        boundary = _headers(f"Content-Type: {content_type}".encode()).get_boundary()
     dashed = re.escape(f"--{boundary}".encode(errors="replace"))
     delimiter = rb"%b(?<![^\r\n]%b)(--)?[ \t]*+(?:\r\n?|\n|\Z)" % (dashed, dashed)
     spans, start = list[tuple[int, int]](), None

@@ -61,7 +61,9 @@ def records(text: str, delimiter: str | None, header_row: int | None) -> Iterato
     # As typed by hand: a blank after each delimiter is no part of the cell.
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     rows = _rows(text, start, delimiter, spaced)
-    header = next(islice(rows, header.number - 1, None))
+    header = next(islice(rows, header.number - 1, None), Row(0, []))
+    if not header.filled:  # a quote after a blank, in a row above, took it in
+        return
     names = _names(header)
     if names[0] is None and any(row.filled & 1 for row in sample if row.number > header.number):
         names[0] = ""  # row numbers, as pandas and R write them
@@ -126,14 +128,18 @@ def _sample(rows: Iterator[Row], first: int) -> list[_Outline]:
 
 
 def _delimiter(text: str, start: int, first: int) -> str:
-    """The one that gives the most rows the same number of cells."""
+    """The one that puts the most lines in rows with the same number of cells.
+
+    Rows would be no measure, as a wrong one makes a row of each line in a quoted cell.
+    """
     scores, faults = Counter[str](), Counter[str]()
     for delimiter in (each for each in _DELIMITERS if each in text):
         widths = Counter[int]()
         faults[delimiter] = 1
         try:
             for row in islice(_rows(text, start, delimiter), first - 1, first - 1 + _SAMPLE):
-                widths[len(row.cells)] += len(row.cells) > 1
+                if len(row.cells) > 1:
+                    widths[len(row.cells)] += 1 + "".join(row.cells).count("\n")
             faults[delimiter] = 0
         except Refusal as refusal:
             widths[MAX_COLUMNS] += isinstance(refusal, _TooWide)
