@@ -1,6 +1,10 @@
 import pytest
 
 from sluicegate.relay.config import ConfigError, parse_config
+from sluicegate.relay.destinations.http.reply_rules import ReplyRules
+from sluicegate.relay.documents.large import room
+from sluicegate.relay.part import Part
+from sluicegate.replies import Advice
 from tests.support.receiver import Reply
 from tests.support.relay import flow
 
@@ -106,3 +110,12 @@ async def test_the_first_rule_that_holds_decides_and_is_named(opened, receiver):
 def test_a_rule_that_cannot_work_is_refused_with_the_file(when, then, fault):
     with pytest.raises(ConfigError, match=fault):
         parse_config(flow("alerts", "http://127.0.0.1:9") + rules((when, then)))
+
+
+def test_a_rule_has_the_memory_that_max_body_allows_to_read_the_message(monkeypatch):
+    monkeypatch.setattr(room, "LEAST", 0)
+    text = rules(('$reply.status == 200 && $xpath("count(//a)") > 1', 'then = "retry"'))
+    replies = parse_config(flow("alerts", "http://127.0.0.1:9") + text).flows["alerts"].http.replies
+    sent = Part(b"<r>%b</r>" % (b"<a/>" * 100), "")
+    advice = ReplyRules(replies, 2**20).apply(Advice("delivered"), 200, [], b"", 0, sent)
+    assert advice.verdict == "retry"

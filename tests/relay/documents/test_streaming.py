@@ -313,6 +313,13 @@ def test_what_cannot_fit_is_refused_until_max_body_allows_it(little_room, steps,
     assert len(shape(f"{steps}\nmax_body = '30MB'", body).parts) == 1
 
 
+def test_json_that_could_not_be_built_still_stands_as_json_in_a_batch(little_room):
+    body = json.dumps([{}] * 90_000)
+    seen = scope.Scope(Part(None, ""), {"parts": [scope.Scope(Part(body.encode(), "text/plain"))]})
+    template = Template("#set($l = [])#set($x = $l.addAll($parts))$tojson($l)", None, "parts")
+    assert template.render(seen, EscapeContext.JSON) == f"[{body}]"
+
+
 def test_malformed_xml_is_refused_in_the_same_words_streamed():
     split, chance, causes = splitter(xpath="//b"), random.Random(1), set()
     signs = ["", "<", ">", "&", "&nbsp;", '"', "<x:y/>", "</a>", "]]>", "\1", "<a>" * 101]

@@ -67,3 +67,65 @@ async def test_each_part_is_in_every_branch_once_or_in_none(url, clock, tmp_path
             for name, wants in BRANCHES.items():
                 assert stored(queue, name) == sorted(filter(wants, taken))
     assert statuses == {202, 404, 429, 503}
+
+
+def any_tree(chance, name, depth, tree):
+    """Each flow's settings, by its name."""
+    tree[name] = settings = {"drops": chance.choice([None, 2, 3]), "to": []}
+    settings["splits"] = depth == 0 or chance.random() < 0.4
+    settings["dedupes"] = chance.random() < 0.5
+    if depth == 0 or (depth < 3 and chance.random() < 0.4):
+        settings["to"] = [f"{name}{number}" for number in range(chance.randint(1, 3))]
+    for branch in settings["to"]:
+        any_tree(chance, branch, depth + 1, tree)
+    return tree
+
+
+def flow_of(name, settings):
+    lines = 'split.jsonpath = "$.in[*]"\n' * settings["splits"]
+    lines += f'where = "$json.n % {settings["drops"]} != 0"\n' * bool(settings["drops"])
+    lines += 'dedupe = { by = "$json.n", within = "1h" }\n' * settings["dedupes"]
+    if settings["to"]:
+        return f"[flows.{name}]\n{lines}to = {json.dumps(settings['to'])}\n"
+    return flow(name, URL, more=lines)
+
+
+def any_value(chance, depth=0):
+    inside = [any_value(chance, depth + 1) for _ in range(chance.randint(1, 3) * (depth < 4))]
+    return {"n": chance.randrange(25), "in": inside}
+
+
+def plainly(tree, name, value, seen):
+    """The flow, the state and the message of each entry in the answer."""
+    settings = tree[name]
+    for part in value["in"] if settings["splits"] else [value]:
+        if settings["drops"] and part["n"] % settings["drops"] == 0:
+            yield name, "skipped", None
+        elif settings["dedupes"] and (name, part["n"]) in seen:
+            yield name, "duplicate", seen[name, part["n"]]
+        else:
+            below = [entry for to in settings["to"] for entry in plainly(tree, to, part, seen)]
+            made = below or [(name, "queued", part)]
+            seen[name, part["n"]] = next((message for *_, message in made if message), None)
+            yield from made
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
+async def test_the_answer_follows_each_part_through_any_tree_of_flows(clock, tmp_path, seed):
+    chance, seen, states = random.Random(seed), {}, set()
+    tree = any_tree(chance, "f", 0, {})
+    async with LocalRelay(tmp_path, "".join(map(flow_of, tree, tree.values())), clock) as relay:
+
+        def message(id):
+            return id and json.loads(relay.queue.message(id, body=9999).body)
+
+        for name in (name for name in tree if not tree[name]["to"]):
+            relay.queue.pause(name)
+        for _ in range(8):
+            value = any_value(chance)
+            entries = (await relay.post("f", json.dumps(value))).messages
+            found = [(entry["flow"], entry["state"], message(entry["id"])) for entry in entries]
+            assert found == [*plainly(tree, "f", value, seen)]
+            states.update(entry["state"] for entry in entries)
+    assert len(states) > 1

@@ -47,7 +47,7 @@ class LiveProxy:
         self.timeout = proxy.timeout.total_seconds()
         self.upstream = Upstream(proxy.upstream.get_secret_value())
         self.meter = Meter() if proxy.meter else None
-        self.rules = ReplyRules(proxy.replies) if proxy.replies else None
+        self.rules = ReplyRules(proxy.replies, proxy.max_body) if proxy.replies else None
         self.calls = 0  # in progress
         self.retired = False
 

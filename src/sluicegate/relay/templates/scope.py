@@ -11,7 +11,7 @@ from ..documents import media
 from ..documents.forms import parse_form
 from ..documents.json import Document, quote
 from ..documents.large.json import is_in_runs
-from ..documents.large.json_room import read_within
+from ..documents.large.json_room import check_json, read_within
 from ..documents.large.projection import Projection
 from ..documents.large.records import Records
 from ..documents.large.room import room_for
@@ -137,10 +137,14 @@ class Scope(Document):
         """The body as it stands if it is JSON, or else as a string."""
         text = self.text.strip(" \t\r\n")
         if media.media_type(self.part.content_type).endswith(("/json", "+json")):
-            _ = self.json  # one that is not whole would take in its neighbours
+            self._check_json()  # one that is not whole would take in its neighbours
             return text
         if text.startswith(("{", "[")):
             with suppress(Refusal):
-                _ = self.json
+                self._check_json()
                 return text
         return quote(self.text)
+
+    def _check_json(self) -> None:
+        if self._json is ABSENT:
+            check_json(self.text, "The body")

@@ -22,8 +22,9 @@ from ...templates.scope import Headers
 
 
 class ReplyRules(Portable):
-    def __init__(self, rules: Sequence[ReplyRule]) -> None:
-        self.arguments = (rules,)
+    def __init__(self, rules: Sequence[ReplyRule], max_body: int) -> None:
+        self.arguments = rules, max_body
+        self._max_body = max_body
         self.read_part = any(READS_PART.search(rule.when) for rule in rules)
         self._rules = [(reply_condition(rule.when), rule) for rule in rules]
 
@@ -37,7 +38,9 @@ class ReplyRules(Portable):
         sent: Part,
     ) -> Advice:
         """A rule that cannot be worked out for this reply does not apply to it."""
-        scope = Scope(sent, {"reply": _reply(status, headers := joined(pairs), body)})
+        scope = Scope(
+            sent, {"reply": _reply(status, headers := joined(pairs), body)}, self._max_body
+        )
         for number, (condition, rule) in enumerate(self._rules, 1):
             with suppress(Refusal):
                 if not condition.holds(scope):
