@@ -36,7 +36,7 @@ class Handling(NamedTuple):
 PLAIN = Handling()
 
 
-@dataclass(slots=True)  # never changed, but a frozen one takes five times as long to make
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Part:
     """One message's content. A `body` of None is a null body, which halts.
 
@@ -54,6 +54,7 @@ class Part:
     cost: int | dict[str, int] = 1
     handling: Handling = PLAIN
     members: Sequence["Part"] = ()  # of a batch, which has no body of its own
+    is_json: bool = False  # once it is known that the body can stand in a JSON array as it is
 
     def blamed(self, refusal: Refusal) -> Refusal:
         """The refusal, saying which part of a split it is about."""

@@ -38,8 +38,10 @@ def test_nothing_that_was_just_written_is_read_back(queue, monkeypatch):
     assert [sql for sql in asked if "SELECT" in sql and "FROM queue_flows" not in sql] == []
 
 
-def test_a_part_at_hand_is_the_one_that_is_stored(queue, connect):
+@pytest.mark.parametrize("is_json", [False, True])
+def test_a_part_at_hand_is_the_one_that_is_stored(queue, connect, is_json):
     fields = {"headers": {"a": "é"}, "query": {"b": "c"}, "index": 1, "size": 2, "cost": {"t": 3}}
+    fields["is_json"] = is_json
     put(connect(), part("a", **fields))
     put(queue, part("a", **fields))
     read, at_hand = take(queue, 2)

@@ -61,9 +61,17 @@ class BatchRenderer(Renderer):
         return line
 
     def _array(self, members: Sequence[Scope]) -> tuple[bytes, str]:
-        elements = ",".join([each.as_json() for each in members])
-        return f"[{elements}]".encode(), self._content_type or media.JSON
+        return b"[%b]" % b",".join(map(_element, members)), self._content_type or media.JSON
 
     def _digest(self, members: Sequence[Scope]) -> tuple[bytes, str]:
         texts = [each.text.strip("\r\n") for each in members]
         return "\n\n".join(texts).encode(), media.TEXT
+
+
+def _element(member: Scope) -> bytes:
+    """What intake found out is stored with the part, so that a delivery need not parse it again."""
+    if (part := member.part).is_json and part.body:
+        return part.body
+    element = member.as_json().encode()
+    part.is_json = element == part.body
+    return element

@@ -54,8 +54,10 @@ def decode_cost(text: str) -> Cost:
 
 
 def encode_context(part: Part) -> str:
-    if part.headers or part.query:
-        return encode([part.content_type, dict(part.headers), dict(part.query)])
+    """Its content type, headers and query, and then a 1 if it `is_json`."""
+    if part.headers or part.query or part.is_json:
+        known = [1] if part.is_json else []
+        return encode([part.content_type, dict(part.headers), dict(part.query), *known])
     return f"[{encode(part.content_type)},{{}},{{}}]"
 
 

@@ -205,8 +205,9 @@ def _parts(work: UnitOfWork, flow: FlowRow, messages: Sequence[MessageRow]) -> d
         rows = work.db.run(_PARTS, list(missing))
         contexts = {text: json.loads(text) for text in {row[1] for row in rows}}
         for seq, context, index, size, body in rows:
-            (content_type, headers, query), it = contexts[context], missing[seq]
-            parts[seq] = Part(
+            (content_type, headers, query, *known), it = contexts[context], missing[seq]
+            parts[seq] = part = Part(
                 body, content_type, headers, query, index, size, it.key, decode_cost(it.cost)
             )
+            part.is_json = bool(known)
     return parts

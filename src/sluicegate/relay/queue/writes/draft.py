@@ -96,7 +96,7 @@ def _contexts(parts: Sequence[Part]) -> list[str]:
     """The parts of a split have the same context, so it is encoded once."""
     contexts, last, text = [], None, ""
     for part in parts:
-        if (context := (part.content_type, part.headers, part.query)) != last:
+        if (context := (part.content_type, part.headers, part.query, part.is_json)) != last:
             last, text = context, encode_context(part)
         contexts.append(text)
     return contexts
