@@ -32,10 +32,10 @@ def cpu_seconds(pids):
     return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
 
 
-def pass_through(receiver, path, url, pids):
+def pass_through(receiver, path, url, pids, others=(), **options):
     """Messages a second from the first send to the last arrival, and CPU µs for each."""
     before = cpu_seconds(pids)
-    sent = send([url], SECONDS)
+    sent = send([url, *others], SECONDS, **options)
     arrivals = receiver.take(path, len(sent.labels))
     check_delivered(sent, arrivals)
     cpu = (cpu_seconds(pids) - before) / len(arrivals)
@@ -97,6 +97,29 @@ def beside_peers(receiver, folder):
         f"1 KiB messages from 50 senders (an fsync takes {sync_milliseconds(folder):.2f} ms here)",
         ("", "messages a second", "CPU µs a message", "Sluicegate's lead"),
         [(n, f"{r:,.0f}", f"{cpu:.0f}", f"{ours / r:.2f}") for n, (r, cpu) in results.items()],
+    )
+
+
+def other_shapes(receiver, folder):
+    url, names = f"{receiver.url}/shapes", [f"flow{n}" for n in range(5)]
+    text = "".join(flow(name, url, NO_LIMIT) for name in names)
+    text += flow("keyed", url, NO_LIMIT, 'key = "$headers.tenant"')
+    with RelayProcess(folder, text) as relay:
+        first, *others, keyed = (f"{relay.url}/flows/{name}" for name in (*names, "keyed"))
+        through = partial(pass_through, receiver, "/shapes", pids=[relay.process.pid])
+        contenders = {
+            "One flow and one key": partial(through, first),
+            "An idempotency key on each": partial(
+                through, first, headers="Idempotency-Key: {}\r\n".format
+            ),
+            "1,000 keys": partial(through, keyed, headers=lambda n: f"Tenant: {n % 1000}\r\n"),
+            "Five flows, each with its own budget": partial(through, first, others=others),
+        }
+        results = interleaved(contenders, 3)
+    table(
+        "The same messages in other shapes",
+        ("", "messages a second", "CPU µs a message"),
+        [(name, f"{rate:,.0f}", f"{cpu:.0f}") for name, (rate, cpu) in results.items()],
     )
 
 
@@ -168,7 +191,7 @@ def on_postgres(receiver, folder):
 
 def main():
     with Receiver() as receiver:
-        for measure in (beside_peers, lateness, on_postgres):
+        for measure in (beside_peers, other_shapes, lateness, on_postgres):
             with tempfile.TemporaryDirectory() as folder:
                 measure(receiver, folder)
 

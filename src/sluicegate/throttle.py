@@ -422,7 +422,16 @@ class Throttle:
 
     def _obey_all(self, replies: Iterable[tuple[Advice, Permit]]) -> None:
         """`obey` for each, in one trip to the store."""
-        self._gate.run(together(self._gate.obey(told, one.key, one) for told, one in replies))
+        works, plain, success = [], set[str](), Advice("delivered")
+        for told, one in replies:
+            if told != success or one.terms.learns:
+                plain.discard(one.key)
+            elif one.key in plain:
+                continue  # it says no more than the one before it
+            else:
+                plain.add(one.key)
+            works.append(self._gate.obey(told, one.key, one))
+        self._gate.run(together(works))
 
     def _obey(self, advice: Advice, key: str, permit: Permit | None) -> Steps[float]:
         if permit is not None and not isinstance(permit, Permit):

@@ -298,3 +298,22 @@ def test_the_replies_of_one_round_share_a_trip_to_the_store(sqlite_url, clock, m
         assert len(trips) == 1
         after = [(each.remaining, each.paused) for each in throttle.statuses(said)]
     assert after == [(2, 0), (99, 0), (0, 7), (5, 0)]
+
+
+@pytest.mark.parametrize("limit", ["100/s", "auto"])
+def test_a_rounds_replies_teach_what_they_would_one_by_one(limit, monkeypatch):
+    monkeypatch.setattr("sluicegate.replies.backoff.backoff", lambda strikes: strikes)
+
+    def after(together):
+        throttle, statuses = Throttle(limit, clock=(clock := FakeClock())), []
+        for codes in (200, 200, 200), (429,), (200, 200, 429, 200, 200), (429,):
+            clock.advance(10)
+            (permit,) = throttle.take([("", 1)])
+            replies = [(read_reply(code, {}, 0), permit) for code in codes]
+            for some in [replies] if together else zip(replies):
+                throttle._obey_all(some)
+            permit.release()
+            statuses.append(throttle.status())
+        return statuses
+
+    assert after(together=True) == after(together=False)

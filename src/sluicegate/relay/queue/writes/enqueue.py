@@ -185,7 +185,7 @@ class Enqueuer:
             messages.append(message[:_OF_THE_ROW] + extra)
             bodies.append((message.seq, draft.contexts[position], part.index, part.size, part.body))
         work.tally_new(flow, untallied)
-        if flow.holder == self._relay:
+        if flow.holder == self._relay and flow.running:
             queued, parts = [m for m in untallied if m.state == "queued"], draft.submission.parts
             work.at_hand[flow.name].add_new(queued, (parts[m.seq - draft.first] for m in queued))
 
