@@ -164,6 +164,8 @@ def hard_xml():
     yield "xpath: short fields, by position", by_position, short
     loop = '#foreach($p in $xpath("//product"))$p.xpath("sku") $p.xpath("price")\n#end'
     yield "xpath: short fields, in a loop", f"{LINES}\ntemplate = '''{loop}'''", short
+    loop = loop.replace("\n", """ $p.xpath("*/a") $p.xpath("*/b[last()]")\n""")
+    yield "xpath: short fields, all in a loop", f"{LINES}\ntemplate = '''{loop}'''", short
     yield "xpath: comments", by_p, xml(f"<p>{'<!---->x<?a?>' * 2000}</p>", 1000)
     for name, tag in (("names", "<a{}/>"), ("namespaces", '<a xmlns="u:{}"/>')):
         tags = "".join(map(tag.format, range(2_000_000)))

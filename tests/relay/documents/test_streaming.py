@@ -4,12 +4,13 @@ import json
 import random
 import re
 import tracemalloc
+from unittest.mock import Mock
 
 import pytest
 from lxml import etree
 
 from sluicegate.relay.documents.large import json as large_json
-from sluicegate.relay.documents.large import json_room, room
+from sluicegate.relay.documents.large import json_room, records, room
 from sluicegate.relay.documents.large import xml as large_xml
 from sluicegate.relay.documents.large.reach import needed_whole
 from sluicegate.relay.part import Part
@@ -256,19 +257,21 @@ FIELDS = [f"field{number}" for number in range(10)]
 def catalogue(groups, products):
     fields = "".join(f"<{name}>{{0}}</{name}>" for name in FIELDS)
     inside = "".join(f"<product>{fields.format(n)}</product>" for n in range(products))
-    return b"<shop>%b</shop>" % (f'<group id="g">{inside}</group>'.encode() * groups)
+    return b'<shop id="">%b</shop>' % (f'<group id="g">{inside}</group>'.encode() * groups)
 
 
 @pytest.mark.parametrize(
     "loops",
     [
         "#foreach($p in $xpath('//product')){}#end",
+        "#foreach($p in $xpath('/shop').xpath('group/product')){}#end",
         "#foreach($g in $xpath('group'))#foreach($p in $g.xpath('product')){}#end#end",
     ],
 )
 @pytest.mark.slow
 def test_a_loop_can_read_every_field_of_an_export_that_could_not_be_built(little_room, loops):
     line = "$p.xpath('../@id')" + "".join(f" $p.xpath('{name}')" for name in FIELDS)
+    line += "$p.xpath('field0').xpath('/shop/@id')"
     body = catalogue(20, 200)
     assert not large_xml.fits(body, room.room_for(len(body)))
     lines = rendered(Template(loops.format(f"{line}\n")), body).splitlines()
@@ -277,6 +280,22 @@ def test_a_loop_can_read_every_field_of_an_export_that_could_not_be_built(little
 
 def test_a_record_too_large_to_build_is_read_from_a_projection(little_room):
     assert rendered(Template("$xpath('/shop').xpath('item[last()]/@n')"), export(2000)) == "1999"
+
+
+def test_records_of_many_names_are_not_each_sought_in_the_whole_document(little_room, monkeypatch):
+    readings = Mock(wraps=records.stretches)
+    monkeypatch.setattr(records, "stretches", readings)
+    inside = "".join(f"<a{n}><b>{n}</b>{'<x/>' * 9}{'long ' * 40}</a{n}>" for n in range(100))
+    loop = Template("#foreach($a in $xpath('*'))$a.xpath('b') #end")
+    assert rendered(loop, f"<r>{inside}</r>".encode()).split() == [*map(str, range(100))]
+    assert 1 < readings.call_count <= 20
+
+
+def test_a_path_from_the_top_stays_in_its_own_document(little_room):
+    source = "$xpath('item').xpath('price') $parts[0].xpath('a').xpath('/shop/@kind')"
+    other = scope.Scope(Part(b'<shop kind="b"><a/></shop>', ""), max_body=2**20)
+    seen = scope.Scope(Part(export(2000), ""), {"parts": [other]})
+    assert Template(source, None, "parts").render(seen, EscapeContext.TEXT) == "0 b"
 
 
 def test_a_template_can_change_an_export_of_short_numbers(little_room):

@@ -13,7 +13,7 @@ from ..documents.json import Document, quote
 from ..documents.large.json import is_in_runs
 from ..documents.large.json_room import check_json, read_within
 from ..documents.large.projection import Projection
-from ..documents.large.records import Records
+from ..documents.large.records import Containers, Records
 from ..documents.large.room import room_for
 from ..documents.large.xml import check_form, fits
 from ..documents.xml import Element, checked_utf8, decode_document, parse_utf8
@@ -69,7 +69,7 @@ class Scope(Document):
     ) -> None:
         self.part, self.roots, self.max_body = part, roots or {}, max_body
         self._changeable = self.in_runs = False
-        self._projection: Projection | None = None  # which `_xml` is, unless it is whole
+        self._projection: tuple[Projection, Containers] | None = None  # unless `_xml` is whole
         self._text: str | None = None
         self._json = self._form = ABSENT
         self._xml: Element | None = None
@@ -117,20 +117,23 @@ class Scope(Document):
         self.in_runs |= is_in_runs(value)
         return value
 
-    def xml(self, projection: Projection, by_records: bool = False) -> Element:
+    def xml(self, projection: Projection, containers: Containers = None) -> Element:
         """The whole document, or this projection of one that is too large."""
-        wanted = projection.around_records if by_records else projection
-        if self._xml is None or self._projection not in (None, wanted):
+        if self._xml is None or self._projection not in (None, (projection, containers)):
             self._xml = self.records = None
             body = self.part.body or b""
             data = checked_utf8(self._text or decode_document(body, self.part.content_type))
             if fits(data, room := room_for(len(data), self.max_body)):
                 self._xml = parse_utf8(data)
-            else:
-                check_form(data, room)
-                self.records = None if wanted is projection else Records(wanted, data, room)
-                self._xml = (self.records or projection.build(data, room)).root
-                self._projection = wanted
+                return self._xml
+            check_form(data, room)
+            # Records could not tell their own elements from those of a document among the roots.
+            plain = containers is None or self.roots
+            lesser = projection if plain else projection.around_records(containers or ())
+            projected = lesser.build(data, room)
+            if lesser is not projection:
+                self.records = Records(projected, containers or (), data, room)
+            self._xml, self._projection = projected.root, (projection, containers)
         return self._xml
 
     def as_json(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from ..documents import media
 from ..documents.json import SURROGATE
 from ..documents.large.projection import Projection
-from ..documents.large.records import MustBeProjected
+from ..documents.large.records import Containers, MustBeProjected
 from ..documents.xml import declared_encoding
 from ..part import Part
 from ..refusal import Refusal
@@ -49,22 +49,22 @@ class _Compiled:
         self._projection = Projection(names.namespaces or {}, names.xpaths, names.inner_xpaths)
 
     def _run(
-        self, scope: Scope, out: Escaper, changeable: bool = False, by_records: bool = True
+        self, scope: Scope, out: Escaper, changeable: bool = False, containers: Containers = ()
     ) -> tuple[Any, Escaper]:
         """The value, and what has the output."""
         if self._changes_values:  # it gets a copy, so that the next template reads what was sent
             scope = scope.copy(changeable)
         try:
-            return self._execute(Run(scope, out, self._projection, by_records)), out
+            return self._execute(Run(scope, out, self._projection, containers)), out
         except MustBeBuilt:
             changeable = True
-        except MustBeProjected:
-            by_records = False
+        except MustBeProjected as must:
+            containers = must.containers
         except Stop:
             return None, out
         except RecursionError:
             raise Refusal(422, "The template is nested too deeply.") from None
-        return self._run(scope, type(out)(), changeable, by_records)
+        return self._run(scope, type(out)(), changeable, containers)
 
 
 class Condition(_Compiled):

@@ -36,7 +36,7 @@ def read_within(text: str, what: str, max_body: int, changeable: bool) -> Any:
             spent += _bytes_inside(value)
         if (spent := spent + sys.getsizeof(value) + 8) > room:
             cause = f"{what} must be built whole for a template that changes it, and"
-            raise no_room(cause, room, "Write out a new document and leave this one as it is")
+            raise no_room(cause, room, "write out a new document and leave this one as it is")
         return value
 
     return built(read_json(text, what))

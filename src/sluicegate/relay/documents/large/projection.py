@@ -3,7 +3,7 @@
 import io
 import re
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress, count
 from typing import Any, NamedTuple
@@ -52,11 +52,16 @@ class Projection:
         self._paths = [*((path, ROOT) for path in paths), *((path, ANY) for path in inner)]
         self._reads_results = reads_results
 
-    @cached_property
-    def around_records(self) -> "Projection":
-        """The same, but for none of the `inner` paths that stay inside their element."""
+    def around_records(self, containers: Collection[str]) -> "Projection":
+        """The same, but a path that stays inside its element may start only at `containers`.
+
+        Those are local names.
+        """
+        starts = [(f"//*[local-name()='{name}']",) for name in containers]
         lesser = Projection(self._namespaces, (), (), self._reads_results)
-        lesser._paths = [(p, start) for p, start in self._paths if start == ROOT or levels_up(p)]
+        for path, start in self._paths:
+            inside = start == ANY and not levels_up(path)
+            lesser._paths += [(path, each) for each in (starts if inside else [start])]
         return self if lesser._paths == self._paths else lesser
 
     def build(self, data: bytes, room: int) -> Projected:
@@ -90,9 +95,9 @@ class Projection:
     def _no_room(self, room: int) -> Refusal:
         paths = ", ".join(dict.fromkeys(path for path, _ in self._paths))
         return no_room(
-            f"The XPath {paths[:200]} needs so much of this body at once that it",
+            f"The XPath {paths[:60]} needs so much of this body at once that it",
             room,
-            "Split by name alone, as //product does, and read each part with where or a template",
+            "split by name alone, as //product does, and read each part with where or a template",
         )
 
 

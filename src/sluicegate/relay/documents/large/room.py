@@ -19,6 +19,6 @@ def room_for_values(size: int, max_body: int) -> int:
 def no_room(cause: str, room: int, way_out: str) -> Refusal:
     return Refusal(
         422,
-        f"{cause} would take over {room // 2**20:,} MiB of memory. {way_out}, send the body in "
-        "smaller pieces, or raise max_body to the memory that it may take.",
+        f"{cause} would take over {room // 2**20:,} MiB of memory. You can raise max_body to the "
+        f"memory that it may take, send the body in smaller pieces, or {way_out}.",
     )

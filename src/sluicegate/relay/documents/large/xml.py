@@ -86,7 +86,7 @@ def check_form(data: bytes, room: int, what: str = "The body") -> None:
     deadline.end_trial()
     if _ATTRIBUTE_BYTES * _crowded_attributes(data) > room:
         cause = f"{what} has thousands of attributes on one element, and they"
-        raise no_room(cause, room, "Make them elements")
+        raise no_room(cause, room, "make them elements")
     parser: Any = etree.XMLParser(target=_NoTree(), **parser_options(False))  # type: ignore[arg-type]
     with faults_refused(what):
         etree.fromstring(data, parser)

@@ -55,7 +55,7 @@ def before_change(run: Run, target: Any, added: Iterable[Any]) -> None:
         run.kept += bytes_of(value) if type(value) in (list, dict) else 0
         if run.kept > room:
             cause = "What the template keeps of the body in its lists and maps"
-            raise no_room(cause, room, "Write each value out as it is read")
+            raise no_room(cause, room, "write each value out as it is read")
 
 
 def member(run: Run, target: Any, key: Any) -> Any:
@@ -96,7 +96,7 @@ def find(run: Run, node: Element, path: XPath) -> Any:
 
 def _find_in_body(run: Run, path: XPath) -> Any:
     if path not in run.found and run.scope.part.body:
-        run.found[path] = find(run, run.scope.xml(run.projection, run.by_records), path)
+        run.found[path] = find(run, run.scope.xml(run.projection, run.containers), path)
     return run.found.get(path, ABSENT)
 
 

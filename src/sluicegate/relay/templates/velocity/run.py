@@ -6,6 +6,7 @@ from typing import Any
 
 from ...documents import deadline
 from ...documents.large.projection import Projection
+from ...documents.large.records import Containers
 from ...refusal import Refusal
 from ..escaping.text import Escaper
 from ..scope import Scope
@@ -18,8 +19,8 @@ MAX_CALL_DEPTH = 20
 
 class Run:
     __slots__ = (
-        "by_records",
         "characters",
+        "containers",
         "depth",
         "found",
         "kept",
@@ -33,11 +34,11 @@ class Run:
     )
 
     def __init__(
-        self, scope: Scope, out: Escaper, projection: Projection, by_records: bool
+        self, scope: Scope, out: Escaper, projection: Projection, containers: Containers
     ) -> None:
         self.scope = scope
         self.out = out
-        self.projection, self.by_records = projection, by_records
+        self.projection, self.containers = projection, containers
         self.variables: dict[str, Any] = {}
         self.found: dict[object, Any] = {}
         self.depth = self.kept = 0
