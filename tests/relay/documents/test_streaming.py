@@ -124,6 +124,19 @@ def test_a_path_that_may_need_the_whole_document_is_not_streamed(path):
     assert needed_whole(path, {}) is None
 
 
+@pytest.mark.parametrize(
+    ("path", "needed"),
+    [
+        ("//*[name() = 'a' and b > 1]/c", "//*[name() = 'a' ]"),
+        ("//a[and and @n][@m]", "//a[ @n]"),
+        ("//a[@n and b or c]", "//a"),
+        ("//a[not(@n and b)]", "//a"),
+    ],
+)
+def test_only_elements_whose_start_tag_could_pass_are_needed_whole(path, needed):
+    assert needed_whole(path, {}) == [needed]
+
+
 AXES = [""] * 8 + [
     f"{axis}::"
     for axis in (
@@ -136,6 +149,7 @@ PREDICATES = [
     *("1", "2", "last()", "position() > 1", "@n", "@n = 1", "local-name() = 'b'", "lang('en')"),
     *("{}", "not({})", "{} = 'x'", "{} != {}", "count({}) = 2", "-{} < 0 or {}", "{} and @m"),
     *("contains({}, '1')", "string-length() > 2", "name({}) = 'a'", "sum({}) * 2 >= 2", "({})[2]"),
+    *("local-name() = 'b' and *", "b and @n = 1 or c", "not(@n and b) and 2", "@n and (@m or {})"),
 ]
 
 
@@ -234,6 +248,8 @@ def little_room(monkeypatch):
         ("//price[. = 2][../@n < 6]/..", [2, 5]),
         ("//item[price > .5][position() < 3]", [1, 2]),
         ("//*[local-name() = 'item'][2] | /*/*[4]", [1, 2]),
+        ("//*[local-name() = 'item' and price > 1][position() < 3]", [2, 5]),
+        ("//*[price > 1 and name() = 'item' and @n < 6]", [2, 5]),
         ("//item[@n = 7]/following-sibling::item[1]", [8]),
     ],
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 from ..xpath import NODE_TYPES, tokens
-from .reach import predicate_kind
+from .reach import narrowed, predicate_kind
 
 Route = tuple[str, ...]
 """Steps down from the top, as in ("//product[@new]", "/sku"), which only start tags decide.
@@ -39,7 +39,7 @@ class Needs:
 
     def add(self, source: str, start: Route, reads_result: bool) -> None:
         """Takes a valid XPath. Raises Unknown."""
-        reader = _Reader(source, self)
+        reader = _Reader(narrowed(source, self.namespaces), self)
         found = reader.expression({start})
         reader.expect("")
         if reads_result:

@@ -47,7 +47,7 @@ def needed_whole(source: str, namespaces: Mapping[str, str]) -> list[str] | None
     For `//shop/product[price > 1]/sku` that is `//shop/product`, and `//product` needs none.
     None means that the path may need the whole document.
     """
-    needed, start = [], 0
+    needed, start, source = [], 0, narrowed(source, namespaces)
     outline = [*_outline(source, namespaces), ("|", len(source) + 1)]
     while outline:
         marks = "".join(mark for mark, _ in outline).partition("|")[0]
@@ -59,6 +59,38 @@ def needed_whole(source: str, namespaces: Mapping[str, str]) -> list[str] | None
         start = outline[len(marks)][1]
         del outline[: len(marks) + 1]
     return needed
+
+
+def narrowed(source: str, namespaces: Mapping[str, str]) -> str:
+    """The same path, with what start tags decide first: `a[b and @c]` is `a[@c][b and @c]`."""
+    pieces, done, depth = [], 0, 0
+    for token, _ in tokens(source):
+        depth += (token[0] == "[") - (token[0] == "]")
+        if token[0] == "[" and depth == 1:
+            pieces.append(source[done : token.start()])
+            done = token.start()
+        elif token[0] == "]" and not depth:
+            predicate = source[done + 1 : token.start()]
+            if predicate_kind(predicate, namespaces) == "C":
+                tests = (
+                    one for one in _conjuncts(predicate) if predicate_kind(one, namespaces) == "A"
+                )
+                pieces += (f"[{one}]" for one in tests)
+    return "".join(pieces) + source[done:]
+
+
+def _conjuncts(source: str) -> list[str]:
+    """Expressions that are each true wherever this one is."""
+    found, start, depth = [], 0, 0
+    for token, starts in tokens(source):
+        text = token[0]
+        depth += (text in ("[", "(")) - (text in ("]", ")"))
+        if not (depth or starts) and text == "or":
+            return []
+        if not (depth or starts) and text == "and":
+            found.append(source[start : token.start()])
+            start = token.end()
+    return [*found, source[start:]]
 
 
 def _outline(source: str, namespaces: Mapping[str, str]) -> Iterator[tuple[str, int]]:
