@@ -1,5 +1,8 @@
 """A relay goes on from what it has just written, but only while that is still what is stored."""
 
+import gc
+import weakref
+
 import pytest
 
 from sluicegate.relay.part import Handling
@@ -107,3 +110,30 @@ def test_what_is_at_hand_is_bounded_across_flows_and_the_rest_is_read(connect, m
     ]
     assert 0 < len(kept) < 20
     assert [drain(queue, 7, flow) for flow in "fghij"] == [bodies] * 5
+
+
+class Fields(dict):
+    """Unlike a body, it can be watched with a weak reference."""
+
+
+def put_watched(queue):
+    fields = Fields(a="secret")
+    put(queue, part("a1", headers=fields))
+    return weakref.ref(fields)
+
+
+@pytest.mark.parametrize("by", ["this relay", "another"])
+@pytest.mark.parametrize("how", ["purged", "expired"])
+def test_a_message_that_has_ended_unsent_does_not_stay_in_memory(queue, connect, clock, by, how):
+    watched, ender = put_watched(queue), queue if by == "this relay" else connect()
+    queue.sweep()
+    assert watched()
+    if how == "purged":
+        ender.purge("f")
+    else:
+        clock.advance(spec("f").expire_after + 1)
+        ender.sweep()
+    assert queue.flows()["f"].counts["queued"] == 0
+    queue.sweep()
+    gc.collect()
+    assert not watched()

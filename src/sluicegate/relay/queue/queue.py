@@ -207,6 +207,8 @@ class Queue:
             more |= flow.sweep_at <= work.now
             # With no `keep`, a message that has ended must leave no trace.
             self._unscrubbed |= not flow.settings.keep
+        if not more:
+            self._session.forget_changed()
         if not more and self._engine.shrink():
             more = self._unscrubbed = True  # the file is cut short when its log is emptied
         if self._unscrubbed and not more:

@@ -75,6 +75,13 @@ class Recent:
         while self._bytes > MOST_BYTES:
             self._take(next(iter(self._kept)))
 
+    def forget_changed(self, db: Db) -> None:
+        """A flow may not be written here again for long, and its parts may have been erased."""
+        names = [name for name, (_, at_hand, _) in self._kept.items() if at_hand.parts]
+        for row in flow_rows(db, names, lock=False) if names else ():
+            if self._kept[row[1]][0].stored != row:
+                self._take(row[1])
+
     def _take(self, name: str) -> tuple[FlowRow, AtHand] | None:
         if not (kept := self._kept.pop(name, None)):
             return None

@@ -62,6 +62,10 @@ class Session:
             work.save()
         self._recent.keep(flows, work.at_hand)
 
+    def forget_changed(self) -> None:
+        with self.turn_to_write(), self.engine.read() as db:
+            self._recent.forget_changed(db)
+
     @contextmanager
     def command(self, flow: str | None = None) -> Iterator[UnitOfWork]:
         with self.work(None if flow is None else [flow], durable=True) as work:
