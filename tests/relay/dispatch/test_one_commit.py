@@ -1,12 +1,13 @@
 """A round records, decides and claims in one commit. No fault in it may pass a limit."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from sluicegate import StoreUnavailable, Throttle
+from sluicegate._db.sqlite import SqliteFile
 from sluicegate.relay.destinations import Result
 from sluicegate.relay.dispatch.outcomes import Ended
 from sluicegate.relay.dispatch.plan import Capacity
@@ -44,7 +45,8 @@ def relay(url):
         rounds = Rounds(queue, clock)
 
         def run(throttle, *ended):
-            return rounds.run(throttle, PendingWrites(ended=list(ended)), ROOM)[0]
+            refunds = {(each.claims[0].flow, each.claims[0].part.key) for each in ended}
+            return rounds.run(throttle, PendingWrites(ended=[*ended], refunds=refunds), ROOM)[0]
 
         yield SimpleNamespace(queue=queue, throttle=throttle, run=run)
         for each in throttles:
@@ -53,6 +55,16 @@ def relay(url):
 
 def fail(*_):
     raise StoreUnavailable("The disk is full.")
+
+
+def failing_at_commit(write):
+    @contextmanager
+    def failing(*arguments, **options):
+        with write(*arguments, **options) as db:
+            yield db
+            fail()
+
+    return failing
 
 
 @pytest.mark.parametrize("limit", ["5/day", "5/day bucket", "5/day fixed"])
@@ -90,6 +102,24 @@ def test_a_commit_that_fails_frees_its_places(relay, monkeypatch):
         patch.setattr(UnitOfWork, "save", fail)
         relay.run(throttle)
     (delivery,) = relay.run(throttle)
+    delivery.permit.release()
+
+
+@ON_SQLITE
+def test_a_place_that_was_given_up_is_free_although_the_commit_that_said_so_failed(
+    relay, monkeypatch
+):
+    throttle = relay.throttle("100/s", "1 at once")
+    put(relay.queue, "a1", "a2")
+    (sent,) = relay.run(throttle)
+    ended = Ended(sent.claims, Result(Advice("delivered")))
+    with monkeypatch.context() as patch:  # a full disk fails every write, but only as it commits
+        patch.setattr(SqliteFile, "write", failing_at_commit(SqliteFile.write))
+        sent.permit.release(wait=False)
+        with pytest.raises(StoreUnavailable):
+            relay.run(throttle, ended)
+        throttle.close()  # which waits for the writes in the background
+    (delivery,) = relay.run(throttle, ended)
     delivery.permit.release()
 
 
