@@ -117,6 +117,17 @@ def test_a_reply_from_the_window_before_does_not_hold_up_this_one(make, clock):
     assert admitted(throttle) == 14
 
 
+def test_a_burst_on_both_sides_of_a_rounded_reset_waits_for_the_later_window(make, clock):
+    throttle = make("1000/s")
+    before, after = throttle.take([("", 1)] * 2)
+    throttle.observe(200, says(2, reset=1, limit=5), permit=before)
+    clock.advance(0.05)
+    throttle.observe(200, says(4, reset=1, limit=5), permit=after)
+    clock.advance(0.02)
+    call(throttle, says(0, reset=1, limit=5))
+    assert throttle.status().retry_after == pytest.approx(0.98)
+
+
 def test_a_reset_brings_back_the_limit_and_no_more_until_replies_cease(make, clock):
     throttle = make("1000/s")
     call(throttle, says(0, limit=20))

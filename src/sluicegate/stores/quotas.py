@@ -142,6 +142,11 @@ class Quota:
             sure = believed or report.sent is not None
             self.forget(report.sent, cost if sure else min(cost, self.doubt))
         if not believed:
+            # The first call of a window. If a burst fell in two, this one ends a little later.
+            if figure.remaining + cost == figure.limit and not (
+                figure.rate or figure.reset % SECOND
+            ):
+                self.end = ends if 0 < ends - self.end <= _JITTER else self.end
             return
         if refused and sent > self.blamed:
             rounded = figure.reset % SECOND == 0

@@ -141,7 +141,11 @@ local function make_quotas()
     if charged then
       forget(q, report.sent, (believed or report.sent) and amount or min(amount, q.doubt))
     end
-    if not believed then return end
+    if not believed then
+      local first = figure.remaining + amount == figure.limit and figure.reset % SECOND == 0
+      if first and not steady and ends > q.ends and ends - q.ends <= JITTER then q.ends = ends end
+      return
+    end
     if refused and sent > q.blamed then
       q.wary, q.blamed = figure.reset % SECOND == 0 and q.wary == 0 and 1 or 2, now
     end
