@@ -102,16 +102,19 @@ class Script:
         return b"EVALSHA", _DECIDE_SHA, b"2", shard, own, texts[0], self._time(), texts[1]
 
     def _texts_for(self, shard: bytes, ask: Ask, spread: bool, explain: bool) -> Sequence[bytes]:
-        terms = ask.terms
+        terms, held = ask.terms, ask.mode == "hold"
         if not terms.shape or terms.learns or len(terms.rules) > MOST_STATES:
             return ()
+        for rule in terms.rules:
+            if not ask.amounts[rule.measure] or (
+                held and rule.hold and rule.limit.window == "bucket"
+            ):
+                return ()
         request = self.call(shard, [ask], {"spread": spread})[1][-2]
         stated = bytes([len(terms.own), len(terms.overall), spread, explain])
         for rule in terms.overall + terms.own:
             kind, cost = rule.limit.window, ask.amounts[rule.measure]
-            hold = rule.margin if ask.mode == "hold" else 0
-            if not cost or (hold and kind == "bucket"):
-                return ()
+            hold = rule.margin if held else 0
             stated += f"{kind}\0{rule.state_key}\0".encode()
             stated += struct.pack("<5d", rule.period, rule.count, rule.capacity, cost, hold)
             if type(rule) is Calendar:
