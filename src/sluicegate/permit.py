@@ -136,7 +136,7 @@ P = TypeVar("P", bound=Permit)
 def new_permit(
     kind: type[P], gate: Gate, key: str, cost: Cost, wait: int | None, priority: int
 ) -> P:
-    """In place of `__init__`, which Python takes three times as long to call."""
+    """In place of `__init__`, which Python is slower to call than a function."""
     permit = kind()
     permit._gate = gate
     permit.key = key
@@ -144,9 +144,8 @@ def new_permit(
     permit.wait = wait
     permit.priority = priority
     permit.stage = NEW
-    permit.ticket = permit.source = permit.holder = permit.owner = permit.block = permit.token = (
-        None
-    )
+    permit.ticket = permit.source = permit.owner = None
+    permit.holder = permit.block = permit.token = None
     return permit
 
 

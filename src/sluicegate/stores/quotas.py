@@ -143,10 +143,9 @@ class Quota:
             self.forget(report.sent, cost if sure else min(cost, self.doubt))
         if not believed:
             # The first call of a window. If a burst fell in two, this one ends a little later.
-            if figure.remaining + cost == figure.limit and not (
-                figure.rate or figure.reset % SECOND
-            ):
-                self.end = ends if 0 < ends - self.end <= _JITTER else self.end
+            first = figure.remaining + cost == figure.limit and figure.reset % SECOND == 0
+            if first and not figure.rate and 0 < ends - self.end <= _JITTER:
+                self.end = ends
             return
         if refused and sent > self.blamed:
             rounded = figure.reset % SECOND == 0
