@@ -16,20 +16,10 @@ from sluicegate.relay.queue import open_queue
 from sluicegate.relay.queue.records.unit_of_work import UnitOfWork
 from sluicegate.replies import Advice
 from sluicegate.testing import FakeClock
-from tests.support.postgres import shared_postgres
 from tests.support.queue import counts, part, put, start
 
 ROOM = [Capacity("f", 10, 10**6, True)]
 ON_SQLITE = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def url(request, tmp_path):
-    if request.param == "sqlite":
-        yield f"sqlite:///{tmp_path}/queue.db"
-    else:
-        with shared_postgres().database() as url:
-            yield url
 
 
 @pytest.fixture

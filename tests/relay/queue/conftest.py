@@ -5,17 +5,7 @@ import pytest
 
 from sluicegate.relay.queue import open_queue
 from sluicegate.testing import FakeClock
-from tests.support.postgres import shared_postgres
 from tests.support.queue import start
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def url(request, tmp_path):
-    if request.param == "sqlite":
-        yield f"sqlite:///{tmp_path}/queue.db"
-    else:
-        with shared_postgres().database() as url:
-            yield url
 
 
 @pytest.fixture
