@@ -4,11 +4,18 @@ import asyncio
 import socket
 import threading
 import time
+from collections import deque
+
+_given = deque(maxlen=100)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Not one of the latest, which the system offers again until its server has started."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            if (port := probe.getsockname()[1]) not in _given:
+                _given.append(port)
+                return port
 
 
 class LoopbackServer:
